@@ -1,0 +1,1 @@
+"""What each worker holds. Knows nothing of HTTP serving, load or policy."""

@@ -1,0 +1,33 @@
+"""The compiled loops. Tokens are packed as little-endian u32, hashes and keys as u64."""
+
+from indexer.kernel._kernel import (
+    RECORD_BYTES,
+    BlockTable,
+    Radix,
+    RawEvent,
+    block_keys,
+    chain_keys,
+    cut_tokens,
+    engine_hash,
+    last_covered,
+    release_free_memory,
+    split_batch,
+    tokens_from_dlpack,
+    xxh3,
+)
+
+__all__ = [
+    "RECORD_BYTES",
+    "BlockTable",
+    "Radix",
+    "RawEvent",
+    "block_keys",
+    "chain_keys",
+    "cut_tokens",
+    "engine_hash",
+    "last_covered",
+    "release_free_memory",
+    "split_batch",
+    "tokens_from_dlpack",
+    "xxh3",
+]

@@ -1,0 +1,174 @@
+# Every rank's radix tree, overlaid. A key names a path from the root, so a node needs no links.
+# A lane is one table of blocks; it belongs to an owner, and counts in some of four views.
+
+cdef enum:
+    VIEWS = 4
+    LOOKAHEAD = 16  # how many blocks ahead memory is prefetched
+
+cdef struct Lane:
+    uint32_t owner
+    uint32_t views  # a bit each; 0 once the lane is closed
+
+cdef struct Walker:
+    uint32_t owner
+    uint32_t alive  # the views whose prefix is still unbroken
+    Py_ssize_t blocks[VIEWS]
+
+
+@cython.final
+cdef class Radix:
+    cdef Table nodes  # key -> holder set, in the count
+    cdef Table salts  # key -> hash of its namespace, for salted keys only
+    cdef HolderSets sets
+    cdef Buffer lanes, walkers, present
+    cdef list unused_lanes
+    cdef readonly Py_ssize_t entries
+
+    def __cinit__(self):
+        table_open(&self.nodes, 256, NARROW)
+        table_open(&self.salts, 256, WIDE)
+        self.sets = HolderSets()
+        self.lanes, self.walkers, self.present = Buffer(), Buffer(), Buffer()
+        self.unused_lanes = []
+
+    def __dealloc__(self):
+        table_close(&self.nodes)
+        table_close(&self.salts)
+
+    def __len__(self):
+        return self.nodes.size
+
+    @property
+    def allocated_bytes(self):
+        return table_bytes(&self.nodes) + table_bytes(&self.salts)
+
+    cdef inline Lane *lane(self, uint32_t number) noexcept:
+        return <Lane *>self.lanes.data + number
+
+    cdef int64_t open_lane(self, uint32_t owner, uint32_t views) except -1:
+        cdef Lane lane = Lane(owner, views & ((1 << VIEWS) - 1))
+        cdef size_t extra
+        if owner >= self.present.size:
+            extra = <size_t>owner + 1 - self.present.size
+            memset(self.present.room(extra), 0, extra)
+            self.present.size += extra
+        if not self.unused_lanes:
+            self.lanes.append(&lane, sizeof(Lane))
+            return self.lanes.size // sizeof(Lane) - 1
+        cdef uint32_t number = self.unused_lanes.pop()
+        self.lane(number)[0] = lane
+        return number
+
+    cdef inline int hold(self, uint64_t key, uint32_t lane, uint64_t salt) except -1:
+        cdef Slot *node = table_locate(&self.nodes, key)
+        cdef Slot *salted = table_locate(&self.salts, key) if salt else NULL
+        table_fill(&self.nodes, node, key, <uint32_t>self.sets.move(node.count, lane, 1))
+        if salt:
+            table_fill(&self.salts, salted, key, 1)
+            salted.value = salt
+        self.entries += 1
+        return 0
+
+    cdef inline int release(self, uint64_t key, uint32_t lane) except -1:
+        cdef Slot *node = table_find(&self.nodes, key)
+        if node == NULL:
+            raise RuntimeError("a lane names a key that the radix lacks")
+        cdef uint32_t holders = <uint32_t>self.sets.move(node.count, lane, -1)
+        self.entries -= 1
+        if holders:
+            node.count = holders
+            return 0
+        table_erase(&self.nodes, node)
+        node = table_find(&self.salts, key) if self.salts.size else NULL
+        if node != NULL:
+            table_erase(&self.salts, node)
+        return 0
+
+    cpdef uint64_t salt_of(self, uint64_t key) noexcept:
+        cdef Slot *salted = table_find(&self.salts, key) if self.salts.size else NULL
+        return salted.value if salted != NULL else 0
+
+    cdef Py_ssize_t start_walkers(self, HolderSet *first) except -1:
+        cdef Walker *walkers = <Walker *>self.walkers.room(first.size * sizeof(Walker))
+        cdef Py_ssize_t count = 0
+        cdef uint32_t at, owner
+        self.mark(first)
+        for at in range(first.size):
+            owner = self.lane(first.holders[at].lane).owner
+            if self.present.data[owner]:
+                memset(&walkers[count], 0, sizeof(Walker))
+                walkers[count].owner, walkers[count].alive = owner, self.present.data[owner]
+                self.present.data[owner] = 0
+                count += 1
+        return count
+
+    cdef inline void mark(self, HolderSet *holders) noexcept:
+        cdef uint32_t at
+        cdef Lane *lane
+        for at in range(holders.size):
+            lane = self.lane(holders.holders[at].lane)
+            self.present.data[lane.owner] |= lane.views
+
+    cdef Py_ssize_t narrow(self, HolderSet *holders, Py_ssize_t walking, Py_ssize_t depth) noexcept:
+        """End, at `depth`, each view that lacks this set. Finished walkers move to the back."""
+        cdef Walker *walkers = <Walker *>self.walkers.data
+        cdef Py_ssize_t at
+        cdef uint32_t ended, view
+        self.mark(holders)
+        for at in range(walking - 1, -1, -1):
+            ended = walkers[at].alive & ~self.present.data[walkers[at].owner]
+            if ended == 0:
+                continue
+            for view in range(<uint32_t>VIEWS):
+                if ended >> view & 1:
+                    walkers[at].blocks[view] = depth
+            walkers[at].alive ^= ended
+            if walkers[at].alive == 0:
+                walking -= 1
+                walkers[at], walkers[walking] = walkers[walking], walkers[at]
+        for at in range(holders.size):
+            self.present.data[self.lane(holders.holders[at].lane).owner] = 0
+        return walking
+
+    def walk(self, bytes keys not None, Py_ssize_t limit, int32_t block_size):
+        """For each owner of the first key, its unbroken prefix in each view, in tokens."""
+        cdef Cursor path = data_of(keys)
+        cdef Py_ssize_t depth = 0, count = min(count_of(keys, 8), limit), at
+        cdef Slot *node = table_find(&self.nodes, load64(path)) if count > 0 else NULL
+        if node == NULL:
+            return {}
+        cdef uint32_t holders = node.count
+        cdef Py_ssize_t started = self.start_walkers(self.sets.get(holders)), walking = started
+        for at in range(1, min(count, LOOKAHEAD)):
+            table_prefetch(&self.nodes, load64(path + 8 * at))
+        while walking and depth < count:
+            if depth + LOOKAHEAD < count:
+                table_prefetch(&self.nodes, load64(path + 8 * (depth + LOOKAHEAD)))
+            node = table_find(&self.nodes, load64(path + 8 * depth))
+            if node == NULL:
+                break
+            if node.count != holders:
+                holders = node.count
+                walking = self.narrow(self.sets.get(holders), walking, depth)
+            depth += 1
+        self.narrow(self.sets.get(0), walking, depth)
+        return self.report(started, block_size)
+
+    cdef dict report(self, Py_ssize_t count, Py_ssize_t block_size):
+        cdef dict found = {}
+        cdef Walker *walkers = <Walker *>self.walkers.data
+        cdef Py_ssize_t at
+        cdef Py_ssize_t *blocks
+        tokens = None
+        for at in range(count):
+            blocks = walkers[at].blocks
+            # Most of a large fleet ends at the same place, and can share one tuple.
+            if at == 0 or memcmp(blocks, walkers[at - 1].blocks, VIEWS * sizeof(Py_ssize_t)):
+                tokens = (
+                    blocks[0] * block_size,
+                    blocks[1] * block_size,
+                    blocks[2] * block_size,
+                    blocks[3] * block_size,
+                )
+            found[walkers[at].owner] = tokens
+        return found

@@ -1,0 +1,1 @@
+"""Engines' wire formats, read into one event model."""

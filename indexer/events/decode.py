@@ -1,0 +1,175 @@
+"""vLLM's and SGLang's batches, in their array and map forms."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from indexer.events.model import Batch, Cleared, Event, Removed, Skipped, Stored
+from indexer.kernel import RawEvent, engine_hash, split_batch
+from indexer.packed import HASH_BYTES, TOKEN_BYTES, U64_MASK
+
+_Size = Annotated[int, Meta(ge=0, lt=2**31)]
+_KNOWN_OWNERS = (None, "framework", "kvcr")
+# msgspec lets these two through from bad UTF-8 and from deep nesting.
+DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+class BadBatch(ValueError):
+    """The payload is no batch at all. One bad event inside a batch is only skipped."""
+
+
+class _Envelope(Struct, array_like=True, gc=False):
+    timestamp: Any
+    events: None
+    rank: _Size | None = None
+
+
+class _SaltSlot(Struct, gc=False):
+    """SGLang 0.5.19 puts this where vLLM's arrays have `lora_name`."""
+
+    cache_salt: str | None = None
+
+
+class _StoredMap(Struct, tag="BlockStored", gc=False):
+    # The kernel has set each array that it could pack to nil, so anything else is malformed.
+    block_hashes: None
+    parent_block_hash: Raw = Raw()
+    token_ids: None = None
+    block_size: _Size | None = None
+    lora_id: int | None = None
+    medium: str | None = None
+    lora_name: str | _SaltSlot | None = None
+    extra_keys: list[Any] | None = None
+    group_idx: _Size | None = None
+    kv_cache_spec_kind: str | None = None
+    kv_cache_spec_sliding_window: _Size | None = None
+    locality: Any = None
+    ownership: Any = None
+    cache_salt: str | None = None
+
+
+class _RemovedMap(Struct, tag="BlockRemoved", gc=False):
+    block_hashes: None
+    medium: str | None = None
+    group_idx: _Size | None = None
+    locality: Any = None
+    ownership: Any = None
+
+
+class _ClearedMap(Struct, tag="AllBlocksCleared", gc=False):
+    pass
+
+
+class _StoredArray(Struct, tag="BlockStored", array_like=True, gc=False):
+    """The array form ends at `extra_keys`; whatever a build appends is unknown, and ignored."""
+
+    block_hashes: None
+    parent_block_hash: Raw
+    token_ids: None
+    block_size: _Size | None
+    lora_id: int | None = None
+    medium: str | None = None
+    lora_name: str | _SaltSlot | None = None
+    extra_keys: list[Any] | None = None
+
+
+class _RemovedArray(Struct, tag="BlockRemoved", array_like=True, gc=False):
+    block_hashes: None
+    medium: str | None = None
+
+
+class _ClearedArray(Struct, tag="AllBlocksCleared", array_like=True, gc=False):
+    pass
+
+
+_envelopes = msgspec.msgpack.Decoder(_Envelope)
+_maps = msgspec.msgpack.Decoder(_StoredMap | _RemovedMap | _ClearedMap)
+_arrays = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedArray)
+_anything = msgspec.msgpack.Decoder()
+_ARRAY_MARKERS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
+
+
+def decode_batch(payload: bytes) -> Batch:
+    try:
+        rest, raw_events = split_batch(payload)
+        envelope = _envelopes.decode(rest)
+    except (ValueError, *DECODE_ERRORS) as error:
+        raise BadBatch(f"The MessagePack batch cannot be read: {error}.") from None
+    sent_at = envelope.timestamp if isinstance(envelope.timestamp, float | int) else None
+    return Batch([_decode_event(raw) for raw in raw_events], envelope.rank, sent_at)
+
+
+def decode_json_batch(payload: bytes) -> Batch:
+    try:
+        parts = msgspec.json.decode(payload)
+    except DECODE_ERRORS as error:
+        raise BadBatch(f"The JSON batch cannot be read: {error}.") from None
+    if not isinstance(parts, list) or len(parts) < 2 or not isinstance(parts[1], list):
+        raise BadBatch("A batch is an array: [timestamp, events, rank].")
+    parts[1] = [_as_msgpack(event) for event in parts[1]]
+    return decode_batch(bytes(_as_msgpack(parts)))
+
+
+def _as_msgpack(value: object) -> Raw:
+    try:
+        return Raw(msgspec.msgpack.encode(value))
+    except (OverflowError, RecursionError):  # nil stands in, and is then malformed
+        return Raw(b"\xc0")
+
+
+def _decode_event(raw: RawEvent) -> Event:
+    try:
+        wire = (_arrays if raw.fields[0] in _ARRAY_MARKERS else _maps).decode(raw.fields)
+        if isinstance(wire, _ClearedMap | _ClearedArray):
+            return Cleared(raw.count)
+        if raw.hashes is None:
+            return Skipped("malformed", raw.count)
+        if getattr(wire, "ownership", None) not in _KNOWN_OWNERS:
+            return Skipped("unknown_owner", raw.count)
+        if isinstance(wire, _StoredMap | _StoredArray):
+            return _stored(wire, raw, raw.hashes)
+        return Removed(raw.hashes, wire.medium, getattr(wire, "group_idx", 0) or 0, raw.count)
+    except (TypeError, ValueError, OverflowError, *DECODE_ERRORS) as error:
+        # msgspec reports an unknown tag as an invalid value, and other faults in other words.
+        unknown = str(error).startswith("Invalid value")
+        return Skipped("unknown_type" if unknown else "malformed", raw.count)
+
+
+def _stored(wire: _StoredMap | _StoredArray, raw: RawEvent, hashes: bytes) -> Stored:
+    tokens, block_size = raw.tokens or b"", wire.block_size or 0
+    token_count = len(tokens) // TOKEN_BYTES - raw.paired
+    event = Stored(
+        hashes,
+        _parent(wire.parent_block_hash),
+        tokens,
+        block_size,
+        int(raw.paired),
+        dense=0 < token_count == len(hashes) // HASH_BYTES * block_size,
+        medium=wire.medium,
+        extra_keys=wire.extra_keys,
+        wire_hashes=raw.wire_hashes or b"",
+        count=raw.count,
+    )
+    if isinstance(wire.lora_name, _SaltSlot):
+        event.cache_salt = wire.lora_name.cache_salt
+    elif wire.lora_name:
+        event.lora_name = wire.lora_name
+    elif wire.lora_id:
+        # Old engines give only a counter. No request can name it, but it is not the base model.
+        event.lora_name = f"\0{wire.lora_id}"
+    if isinstance(wire, _StoredMap):
+        event.group = wire.group_idx or 0
+        event.kind = wire.kv_cache_spec_kind
+        event.window_tokens = wire.kv_cache_spec_sliding_window
+        event.cache_salt = wire.cache_salt or event.cache_salt
+    return event
+
+
+def _parent(raw: Raw) -> int | None:
+    value = _anything.decode(raw) if raw else None
+    if value is None:
+        return None
+    if type(value) is int:
+        return value & U64_MASK
+    return engine_hash(value.encode() if isinstance(value, str) else value)

@@ -1,0 +1,29 @@
+"""Rewrites events as block keys, so that they can be shared without tokens or salts."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from indexer.events.model import Event, Stored
+from indexer.identity import Parent, key_event
+from indexer.packed import hashes_in
+from indexer.rank import RankIndex
+
+
+def as_keys(events: Sequence[Event], rank: RankIndex) -> list[Event]:
+    """Leaves the rank unchanged. A parent may be in it, or earlier among the events."""
+    earlier: dict[tuple[int, int | None], Parent] = {}
+    rewritten: list[Event] = []
+    for event in events:
+        if isinstance(event, Stored):
+            size, keys, salt_hash = event.block_size, None, 0
+            parent = earlier.get((size, event.parent)) or rank.spine.parent(event.parent)
+            if event.dense and parent:
+                keys, salt_hash = key_event(event, parent)
+                for name, key in zip(hashes_in(event.hashes), hashes_in(keys), strict=True):
+                    earlier.setdefault((size, name), Parent(key, salt_hash))
+            event = replace(
+                event, tokens=b"", extra_keys=None, cache_salt=None, keys=keys, salt_hash=salt_hash
+            )
+        rewritten.append(event)
+    return rewritten

@@ -1,0 +1,1 @@
+"""KV pools that several workers share: vLLM-Ascend's AscendStore on Mooncake Store."""

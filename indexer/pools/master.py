@@ -1,0 +1,107 @@
+"""Confirms chunks with Mooncake's master, by the query that takes no lease on them."""
+
+import asyncio
+import time
+from collections import Counter
+from itertools import islice
+
+import aiohttp
+import msgspec
+
+from indexer.pools.pool import Chunk, Pool
+from indexer.prompt import Prompt
+
+WAIT_SECONDS = 0.05
+_QUERY_TIMEOUT = aiohttp.ClientTimeout(total=2.0)
+_PAUSE_AFTER_FAILURE_SECONDS = 2.0
+_KEYS_PER_QUERY = 128
+_MAX_KEYS_PER_PROMPT = 16_384
+_MAX_LOOKUPS = 16
+
+
+class _Entry(msgspec.Struct):
+    ok: bool = False
+
+
+class _Reply(msgspec.Struct):
+    data: dict[str, _Entry]
+
+
+class PoolMaster:
+    def __init__(self, pool: Pool, http: aiohttp.ClientSession) -> None:
+        self.pool, self._http = pool, http
+        self.error: str | None = None
+        self.outcomes: Counter[str] = Counter()
+        self._lookups: dict[Chunk, asyncio.Task[None]] = {}
+        self._paused_until = 0.0
+
+    async def confirm(self, prompt: Prompt) -> None:
+        """Wait only briefly. A lookup that takes longer goes on, and serves later requests."""
+        now = time.monotonic()
+        doubtful = [self._doubtful(chunks, now) for chunks in self.pool.chunks_of(prompt)]
+        last = next((chunks[-1] for chunks in doubtful if chunks), None)
+        if last is None:
+            return
+        if last not in self._lookups:
+            if now < self._paused_until or len(self._lookups) >= _MAX_LOOKUPS:
+                self.outcomes["skipped"] += 1
+                return
+            self._lookups[last] = asyncio.create_task(self._look_up(doubtful))
+            self._lookups[last].add_done_callback(lambda _: self._lookups.pop(last))
+        _, late = await asyncio.wait([self._lookups[last]], timeout=WAIT_SECONDS)
+        self.outcomes["late" if late else "in_time"] += 1
+
+    def close(self) -> None:
+        for lookup in self._lookups.values():
+            lookup.cancel()
+
+    def _doubtful(self, chunks: list[Chunk], now: float) -> list[Chunk]:
+        doubtful = []
+        for chunk in chunks:
+            held = self.pool.holds(chunk, now)
+            if held is None:
+                doubtful.append(chunk)
+            elif not held and self._needs_prefix(chunk):
+                break
+        return doubtful
+
+    def _needs_prefix(self, chunk: Chunk) -> bool:
+        return self.pool.layout.groups[chunk.group].kind == "attention"
+
+    async def _look_up(self, by_group: list[list[Chunk]]) -> None:
+        try:
+            for chunks in filter(None, by_group):
+                await self._look_up_group(chunks)
+            self.error = None
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            self.outcomes["failed"] += 1
+            # A response error would print the whole query.
+            self.error = f"status {e}" if (e := getattr(error, "status", 0)) else repr(error)[:200]
+            self._paused_until = time.monotonic() + _PAUSE_AFTER_FAILURE_SECONDS
+
+    async def _look_up_group(self, chunks: list[Chunk]) -> None:
+        layout, needs_prefix = self.pool.layout, self._needs_prefix(chunks[0])
+        keys_per_chunk = len(layout.keys_of(*chunks[0]))
+        # A state is needed only at the boundary, so the longest is asked first.
+        ordered = chunks if needs_prefix else reversed(chunks)
+        remaining = islice(ordered, _MAX_KEYS_PER_PROMPT // keys_per_chunk)
+        while batch := list(islice(remaining, max(1, _KEYS_PER_QUERY // keys_per_chunk))):
+            keys = {chunk: layout.keys_of(*chunk) for chunk in batch}
+            present = await self._query([key for own in keys.values() for key in own])
+            now = time.monotonic()
+            for chunk, own in keys.items():
+                self.pool.record(chunk, present.issuperset(own), now)
+            if needs_prefix and not all(self.pool.holds(chunk, now) for chunk in batch):
+                return
+
+    async def _query(self, keys: list[str]) -> set[str]:
+        present: set[str] = set()
+        url = self.pool.layout.master.rstrip("/") + "/batch_query_keys"
+        for at in range(0, len(keys), _KEYS_PER_QUERY):
+            query = {"keys": ",".join(keys[at : at + _KEYS_PER_QUERY])}
+            async with self._http.get(
+                url, params=query, timeout=_QUERY_TIMEOUT, raise_for_status=True
+            ) as response:
+                reply = msgspec.json.decode(await response.read(), type=_Reply)
+            present.update(key for key, entry in reply.data.items() if entry.ok)
+        return present

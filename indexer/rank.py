@@ -1,0 +1,303 @@
+"""What one data-parallel rank of one worker holds."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from indexer.events.model import (
+    Cleared,
+    Event,
+    Outcome,
+    Removed,
+    Shape,
+    Stored,
+    Tier,
+    tier_of,
+)
+from indexer.groups import MAX_GROUPS, CacheGroups, is_full_attention
+from indexer.healing import Healer
+from indexer.identity import key_event
+from indexer.lanes import EXPECTED, Lanes, Match
+from indexer.orphans import keys_of_survivors
+from indexer.packed import HASH_BYTES, hashes_between
+from indexer.predictions import Predictions
+from indexer.prompt import Prompt
+from indexer.spine import Spine
+from indexer.turnover import Turnover
+
+DEFAULT_SHAPE = Shape(16)
+STORE_ONLY_SECONDS = 3600.0
+_STORE_ONLY_MEDIUM = "cpu"  # in this spelling it comes from connectors that announce no removals
+_RECENT_STORES = 64
+
+
+@dataclass(slots=True)
+class EngineTraits:
+    """What is known of an engine beyond its events. A worker's ranks share one."""
+
+    block_size: int | None = None
+    counts_copies: bool = True
+    clear_drops_every_tier: bool = False
+    on_stored: Callable[[Stored, bytes], None] | None = None
+    """Set where a shared pool follows the engine. The pool then speaks for store-only events."""
+
+
+class RankIndex:
+    def __init__(
+        self, lanes: Lanes, id: int, traits: EngineTraits, on_relayout: Callable[[], None]
+    ) -> None:
+        self.id, self.traits = id, traits
+        self._lanes, self._on_relayout = lanes, on_relayout
+        self.learnt_shape: Shape | None = None
+        self.spine, self.groups = Spine(lanes, id), CacheGroups()
+        self.predictions = Predictions(lanes, id)
+        self.turnover = Turnover()
+        self.healer: Healer | None = None
+        self.applied = 0
+        self.skipped: Counter[str] = Counter()
+        self.revision = 0  # rises with every change
+        self._recent_stores: deque[tuple[int, bytes]] = deque(maxlen=_RECENT_STORES)
+        self._store_only_since: float | None = None
+
+    @property
+    def shape(self) -> Shape:
+        hinted = self.traits.block_size
+        return self.learnt_shape or (Shape(hinted) if hinted else DEFAULT_SHAPE)
+
+    @property
+    def entries(self) -> int:
+        """Everything that counts against the block limit."""
+        side = self.groups.blocks if self.groups.side else 0
+        return self.spine.blocks + side + (self.healer.inferred_blocks if self.healer else 0)
+
+    def apply(self, events: Sequence[Event], now: float) -> Outcome:
+        self.revision += 1
+        applied = skipped = 0
+        for event in events:
+            if isinstance(event, Stored):
+                reason = self._store(event, now)
+            elif isinstance(event, Removed):
+                reason = self._remove(event, now)
+            elif isinstance(event, Cleared):
+                reason = None
+                self._apply_clear()
+            else:
+                reason = event.reason
+            if reason is None:
+                applied += event.count
+            else:
+                skipped += event.count
+                self.skipped[reason] += event.count
+        self.applied += applied
+        return Outcome(applied, skipped)
+
+    def refine(self, prompt: Prompt, found: Match) -> Match:
+        """Cut a walk's answer down to what every cache group allows."""
+        size, keys = self.shape.block_size, prompt.keys(self.shape)
+        gpu, cpu, disk = (
+            size * self.groups.hit_blocks(keys, tokens // size, size, tier)
+            for tier in Tier
+            for tokens in [prompt.reusable if self.groups.spine_is_stand_in else found[tier]]
+        )
+        return gpu, cpu, disk, max(gpu, found[EXPECTED] if found[EXPECTED] > found[0] else 0)
+
+    def start_healing(self) -> Healer:
+        """From now on parents may be unknown, so routed prompts are worth keeping."""
+        self.healer = self.healer or Healer(self._lanes, self.id)
+        return self.healer
+
+    def stop_healing(self) -> None:
+        if self.healer:
+            self.healer.close()
+            self.healer = None
+
+    def disbelieve(self, prompt: Prompt, cached: int, claimed: int, revision: int) -> None:
+        """The engine had only `cached` of the tokens that were claimed for it at `revision`."""
+        size = self.shape.block_size
+        keys = hashes_between(prompt.keys(self.shape), cached // size, claimed // size)
+        if not keys:
+            return
+        # The request has recomputed these blocks. If their event is in, one copy is real.
+        stores = self._recent_stores
+        restored = any(at > revision and keys[-HASH_BYTES:] in stored for at, stored in stores)
+        out_of_sight = len(stores) == _RECENT_STORES and stores[0][0] > revision
+        for tier, table in self.spine.tiers.items():
+            table.cap_copies(keys, 1 if restored or (out_of_sight and tier is Tier.GPU) else 0)
+        if self.healer:
+            self.healer.disbelieve(keys)
+        self.revision += 1
+
+    def expire(self, now: float) -> None:
+        self.predictions.expire(now)
+        if self.healer:
+            self.healer.expire(now)
+        since = self._store_only_since
+        if since is not None and now - since > STORE_ONLY_SECONDS:
+            self.clear_tier(Tier.CPU)
+
+    def open_tier(self, tier: Tier) -> None:
+        self.spine.open(tier)
+        self.groups.rename(self.spine.tiers.values())
+
+    def clear_tier(self, tier: Tier) -> None:
+        self.revision += 1
+        self.groups.clear(tier)
+        self.open_tier(tier)
+        if tier is Tier.GPU:
+            self.turnover = Turnover()
+            self.stop_healing()
+        elif tier is Tier.CPU:
+            self._store_only_since = None
+
+    def reset(self) -> None:
+        """Forget every block, and the layout too: a new engine process may have another."""
+        self.revision += 1
+        self.spine.close()
+        self.spine, self.groups = Spine(self._lanes, self.id), CacheGroups()
+        self.turnover, self._store_only_since = Turnover(), None
+        self.stop_healing()
+        self._on_relayout()
+
+    def relayout(self, shape: Shape | None) -> None:
+        self.learnt_shape = shape
+        self.groups.rename(self.spine.tiers.values())
+        self._on_relayout()
+
+    def close(self) -> None:
+        self.spine.close()
+        self.predictions.close()
+        self.stop_healing()
+
+    def _apply_clear(self) -> None:
+        # vLLM's offload tiers outlive a reset. SGLang's do not.
+        for tier in list(self.spine.tiers) if self.traits.clear_drops_every_tier else [Tier.GPU]:
+            self.clear_tier(tier)
+
+    def _remove(self, event: Removed, now: float) -> str | None:
+        tier, groups = tier_of(event.medium), self.groups
+        if tier is None:
+            return "unknown_medium"
+        if event.group in groups.side:
+            groups.side[event.group].table(tier).remove(event.hashes)
+        if event.group != groups.spine or tier not in self.spine.tiers:
+            return None
+        table = self.spine.tiers[tier]
+        if tier is Tier.GPU:
+            self.turnover.note_evicted(len(table), now)
+            if len(self.spine.tiers) > 1 or groups.spine_is_stand_in:
+                self.spine.remember(event.hashes)
+        elif tier is Tier.CPU:
+            self._store_only_since = None
+        table.remove(event.hashes)
+        if self.healer:
+            self.healer.remove(event.hashes, tier)
+        return None
+
+    def _store(self, event: Stored, now: float) -> str | None:
+        """Return why the event was skipped, if it was."""
+        tier, groups = tier_of(event.medium), self.groups
+        if tier is None:
+            return "unknown_medium"
+        if event.medium == _STORE_ONLY_MEDIUM and self.traits.on_stored:
+            return None
+        is_new_group = event.group != groups.spine and event.group not in groups.side
+        if is_new_group and (reason := self._add_group(event)):
+            return reason
+        if event.group in groups.side:
+            groups.side[event.group].store(event, tier, self.traits.counts_copies)
+            if groups.spine is None and event.dense:
+                groups.spine = event.group
+            if event.group != groups.spine or not (event.dense or tier is not Tier.GPU):
+                return None
+        if tier is not Tier.GPU:
+            self._note_offload_tier(event, tier, now)
+            # Offload events lack tokens or salts, so what the GPU's events said comes first.
+            if self._store_known(event, tier):
+                return None
+        return self._store_by_tokens(event, tier, now)
+
+    def _add_group(self, event: Stored) -> str | None:
+        groups = self.groups
+        if not event.block_size:
+            return "unknown_block"
+        if is_full_attention(event) and (groups.spine is None or groups.spine_is_stand_in):
+            if not event.dense:
+                return "malformed" if event.tokens else "unknown_block"
+            groups.spine = event.group
+            self._restart_spine(Shape(event.block_size, event.lookahead))
+        elif len(groups.side) < MAX_GROUPS:
+            groups.add_side(event)
+            self.relayout(self.learnt_shape)
+        else:
+            return "too_many_groups"
+        return None
+
+    def _restart_spine(self, shape: Shape) -> None:
+        self.spine.close()
+        self.spine = Spine(self._lanes, self.id)
+        self.relayout(shape)
+
+    def _note_offload_tier(self, event: Stored, tier: Tier, now: float) -> None:
+        if tier not in self.spine.tiers:
+            self.open_tier(tier)
+        if event.medium == "CPU_PINNED":  # only SGLang spells it so
+            self.traits.clear_drops_every_tier = True
+        elif event.medium == _STORE_ONLY_MEDIUM and self._store_only_since is None:
+            self._store_only_since = now
+
+    def _store_known(self, event: Stored, tier: Tier) -> bool:
+        known = list(self.spine.resolve(event.hashes))
+        if event.dense and sum(len(hashes) for hashes, _ in known) < len(event.hashes):
+            return False
+        for hashes, keys in known:
+            self.spine.tiers[tier].add(hashes, keys, 0, self.traits.counts_copies)
+        return bool(known)
+
+    def _store_by_tokens(self, event: Stored, tier: Tier, now: float) -> str | None:
+        if not event.dense:
+            return "malformed" if event.tokens and tier is Tier.GPU else "unknown_block"
+        if (event.block_size, event.lookahead) != self.learnt_shape:
+            if not self._changes_shape(event, tier):
+                return "other_block_size"
+            self._restart_spine(Shape(event.block_size, event.lookahead))
+        if event.keys is not None:
+            self._add(event, tier, event.hashes, event.keys, event.salt_hash, now)
+            return None
+        parent = self.spine.parent(event.parent)
+        if parent is None or not event.tokens:
+            if event.parent is not None and event.tokens:
+                self.start_healing().take_in(event, event.parent, tier)
+            return "unknown_parent"
+        self._add(event, tier, event.hashes, *key_event(event, parent), now)
+        if self.healer and self.healer.orphans.by_parent:
+            self._adopt_orphans(self.healer, event.hashes, now)
+        return None
+
+    def _changes_shape(self, event: Stored, tier: Tier) -> bool:
+        """One smaller block is a partial entry. Anything else means that the size has changed."""
+        is_partial = len(event.hashes) == HASH_BYTES and event.block_size < self.shape.block_size
+        return tier is Tier.GPU and (not self.spine.blocks or not is_partial)
+
+    def _add(
+        self, event: Stored, tier: Tier, hashes: bytes, keys: bytes, salt_hash: int, now: float
+    ) -> None:
+        self.spine.tiers[tier].add(hashes, keys, salt_hash, self.traits.counts_copies)
+        if tier is Tier.GPU:
+            self.turnover.note_stored(len(keys) // HASH_BYTES, now)
+            self._recent_stores.append((self.revision, keys))
+            self.predictions.confirm(keys)
+            if self.traits.on_stored and hashes is event.hashes:
+                self.traits.on_stored(event, keys)
+
+    def _adopt_orphans(self, healer: Healer, hashes: bytes, now: float) -> None:
+        pending = healer.orphans.parents_among(hashes)
+        while pending:
+            name = pending.pop()
+            parent = self.spine.parent(name)
+            for event, tier, alive in healer.orphans.take(name):
+                if parent and self.learnt_shape == (event.block_size, event.lookahead):
+                    keys, salt_hash = key_event(event, parent)
+                    keys = keys_of_survivors(event, keys, alive)
+                    if tier in self.spine.tiers:
+                        self._add(event, tier, alive, keys, salt_hash, now)
+                        pending += healer.orphans.parents_among(alive)

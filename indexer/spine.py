@@ -1,0 +1,56 @@
+"""The blocks of a rank's main cache group, by tier: its part of the radix."""
+
+from collections.abc import Iterator
+
+from indexer.events.model import Tier
+from indexer.identity import ROOT, Parent
+from indexer.kernel import BlockTable
+from indexer.lanes import Lanes
+
+_EVICTED_PER_GENERATION = 32_768
+
+
+class Spine:
+    def __init__(self, lanes: Lanes, owner: int) -> None:
+        self._lanes, self._owner = lanes, owner
+        self.tiers = {Tier.GPU: lanes.open(owner, Tier.GPU)}
+        self._evicted = [BlockTable(), BlockTable()]
+
+    @property
+    def blocks(self) -> int:
+        return sum(map(len, self.tiers.values()))
+
+    def open(self, tier: Tier) -> None:
+        """Start a tier empty, whether or not it held anything."""
+        if tier in self.tiers:
+            self._lanes.close(self.tiers[tier])
+        self.tiers[tier] = self._lanes.open(self._owner, tier)
+
+    def close(self) -> None:
+        for table in self.tiers.values():
+            self._lanes.close(table)
+
+    def remember(self, hashes: bytes) -> None:
+        """Keep the keys of blocks about to leave the GPU: their offload may be announced later."""
+        found, keys, _ = self.tiers[Tier.GPU].lookup(hashes)
+        if len(self._evicted[0]) > _EVICTED_PER_GENERATION:
+            self._evicted = [BlockTable(), self._evicted[0]]
+        self._evicted[0].add(found, keys)
+
+    def parent(self, name: int | None) -> Parent | None:
+        if name is None:
+            return ROOT
+        for table in (*self.tiers.values(), *self._evicted):
+            key = table.get(name)
+            if key is not None:
+                return Parent(key, self._lanes.radix.salt_of(key))
+        return None
+
+    def resolve(self, hashes: bytes) -> Iterator[tuple[bytes, bytes]]:
+        """Those of the hashes that are known in any tier, with their keys."""
+        for table in (*self.tiers.values(), *self._evicted):
+            found, keys, hashes = table.lookup(hashes)
+            if found:
+                yield found, keys
+            if not hashes:
+                return

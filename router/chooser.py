@@ -1,0 +1,196 @@
+"""Picks the worker for a question. Changes no load: `Ledger` does that."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+
+from indexer.events.model import Tier
+from indexer.lanes import NO_MATCH
+from indexer.packed import hashes_in
+from indexer.pools.master import PoolMaster
+from router.decision import Decision, Question
+from router.errors import BadInput, Unavailable, quoted
+from router.fleet.fleet import Fleet
+from router.fleet.model import Model
+from router.fleet.worker import Target
+from router.policy.balanced import balanced
+from router.policy.simple import least_loaded, overlap, round_robin
+from router.policy.situation import Costs, Policy, Situation
+from router.policy.speed import TOKEN_SECONDS, prefill_work
+
+POLICIES: Mapping[str, Policy] = {
+    "balanced": balanced,
+    "overlap": overlap,
+    "round-robin": round_robin,
+    "least-loaded": least_loaded,
+}
+_NOTHING_HELD: Mapping[Target, float] = {}
+_BLIND_REASONS: Mapping[Policy, str] = {round_robin: "round_robin", least_loaded: "least_loaded"}
+
+
+class Chooser:
+    def __init__(
+        self, fleet: Fleet, default: str, policies: Mapping[str, Policy] = POLICIES
+    ) -> None:
+        self.fleet, self._default, self._policies = fleet, default, policies
+
+    def decide(
+        self,
+        question: Question,
+        now: float,
+        *,
+        explain: bool = False,
+        held_seconds: Mapping[Target, float] = _NOTHING_HELD,
+    ) -> Decision:
+        policy = self._policies.get(question.policy or self._default)
+        if policy is None:
+            raise BadInput(
+                "unknown_policy",
+                f"{quoted(question.policy or '')} is no policy. Use {', '.join(self._policies)}.",
+            )
+        model, prompt = self.fleet.model(question.model), question.prompt
+        pooled: dict[PoolMaster | None, int] = {
+            master: master.pool.tokens(prompt, now) for master in model.pools
+        }
+        situation = Situation(
+            prompt, now, model.traffic, model.matcher.match(prompt), pooled, held_seconds
+        )
+        servers = _eligible(model.servers, question)
+        if not servers:
+            raise _no_worker(model, question)
+        if question.bound_to and servers[0].worker.id == question.bound_to:
+            return _choose(model, policy, situation, servers, explain, "previous_response")
+        prefillers = _eligible(model.prefillers, question) if question.may_split else ()
+        if prefillers and (split := _split(model, policy, situation, servers, prefillers, explain)):
+            return split
+        if model.shortlist and policy is balanced and servers is model.servers and not explain:
+            servers = model.shortlist.pick(situation.matches, now)
+            return _choose(model, policy, situation, servers, explain, rotate=False)
+        return _choose(model, policy, situation, servers, explain)
+
+    def refresh(self, now: float, elapsed: float) -> None:
+        """What changes too slowly to work out for each decision."""
+        for name in {worker.model for worker in self.fleet.workers.values() if worker.model}:
+            model = self.fleet.model(name)
+            ages = (now - target.index.turnover.oldest_at for target in model.targets)
+            model.traffic.median_age = max(1e-3, statistics.median(ages))
+            for worker in model.workers:
+                worker.speed.fade(model.traffic.pace, elapsed)
+            for target in model.targets:
+                target.load.expire_gauges(now)
+
+
+def _eligible(targets: Sequence[Target], question: Question) -> Sequence[Target]:
+    if targets and (question.exclude or question.needs_url):
+        usable = [
+            target
+            for target in targets
+            if target.worker.id not in question.exclude
+            and (target.worker.spec.url or not question.needs_url)
+        ]
+        targets = targets if len(usable) == len(targets) else usable
+    if question.bound_to:
+        return [target for target in targets if target.worker.id == question.bound_to] or targets
+    return targets
+
+
+def _no_worker(model: Model, question: Question) -> Unavailable:
+    def why(target: Target) -> str:
+        worker = target.worker
+        if worker.id in question.exclude:
+            return "excluded"
+        if worker.state != "ready":
+            return worker.state
+        return "only for prefill" if worker.spec.role == "prefill" else "without a url"
+
+    states = {target.worker.id: why(target) for target in model.targets[:10]}
+    listed = "; ".join(f"{id} is {state}" for id, state in states.items())
+    return Unavailable("no_worker", f"No worker can serve {quoted(model.name)} now: {listed}.")
+
+
+def _choose(
+    model: Model,
+    policy: Policy,
+    situation: Situation,
+    targets: Sequence[Target],
+    explain: bool,
+    reason: str | None = None,
+    rotate: bool = True,
+) -> Decision:
+    _find_best(model, situation, targets)
+    prompt = situation.prompt
+    if rotate:
+        turn = model.traffic.turn
+        if (
+            situation.best_tokens > prompt.reusable - model.shape.block_size
+            and situation.best_tokens
+        ):
+            # A question that is wholly cached adds no load, and should get the same answer again.
+            turn = (
+                turn if policy in _BLIND_REASONS else situation.best_key + hash(prompt.tokens[-64:])
+            )
+        turn %= len(targets)
+        targets = [*targets[turn:], *targets[:turn]]
+    costs: Costs | None = {} if explain else None
+    target = policy(situation, targets, costs)
+    cached, loading = situation.reach(target)
+    return Decision(
+        model.name,
+        target,
+        situation,
+        cached,
+        prefill_work(cached, prompt.length) + loading * TOKEN_SECONDS,
+        reason or _BLIND_REASONS.get(policy) or _reason(situation, target, cached),
+        target.worker in model.pinned,
+        target.index.revision,
+        costs,
+    )
+
+
+def _find_best(model: Model, situation: Situation, targets: Sequence[Target]) -> None:
+    best, matches = 0, situation.matches
+    if situation.pooled:
+        best = max(situation.reach(target)[0] for target in targets)
+    elif matches:
+        for target in targets:
+            _, _, any_tier, expected = matches.get(target.index.id, NO_MATCH)
+            if any_tier > best or expected > best:
+                best = any_tier if any_tier > expected else expected
+    situation.best_tokens = best
+    if best:
+        keys = hashes_in(situation.prompt.keys(model.shape))
+        last = min(best // model.shape.block_size, len(keys)) - 1
+        situation.best_key = keys[last] if last >= 0 else 0
+
+
+def _reason(situation: Situation, target: Target, cached: int) -> str:
+    prompt = situation.prompt
+    if cached < situation.best_tokens:
+        return "load"
+    if not cached:
+        return "short_prompt" if prompt.reusable < target.index.shape.block_size else "no_overlap"
+    if cached <= situation.matches.get(target.index.id, NO_MATCH)[Tier.DISK]:
+        return "cache_hit"
+    if cached <= situation.pooled.get(target.worker.pool, 0):
+        return "pool_hit"
+    return "predicted" if prompt.exact else "text_prefix"
+
+
+def _split(
+    model: Model,
+    policy: Policy,
+    situation: Situation,
+    servers: Sequence[Target],
+    prefillers: Sequence[Target],
+    explain: bool,
+) -> Decision | None:
+    """Prefill by cache and decode by load, unless a decoder already holds most of the prompt."""
+    length = situation.prompt.length
+    warm = [target for target in servers if 2 * situation.reach(target)[0] > length]
+    if warm:
+        return _choose(model, policy, situation, warm, explain)
+    decode = _choose(model, least_loaded, situation, servers, explain, "split")
+    if decode.target.worker.spec.role != "decode":
+        return None
+    decode.work = 0.0
+    decode.prefill = _choose(model, policy, situation, prefillers, explain)
+    return decode

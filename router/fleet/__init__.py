@@ -1,0 +1,1 @@
+"""Workers: what they are, how they are found, and how they are watched."""

@@ -1,0 +1,85 @@
+"""A worker's predicted hits beside its real ones."""
+
+from collections import deque
+
+_RECENT = 50
+_ENOUGH_CHECKS = 5
+_MISS_SHARE = 0.3
+_WINDOW_REQUESTS = 10
+_SILENT_REQUESTS = 5
+_SILENT_SECONDS = 2.0
+
+
+class Accuracy:
+    def __init__(self) -> None:
+        self.requests = self.prompt_tokens = self.predicted_tokens = 0
+        # Of replies that reported their cached tokens. The others are unknown, not zero.
+        self.checked = self.exact = 0
+        self.checked_prompt_tokens = self.checked_predicted_tokens = self.actual_tokens = 0
+        # From the engine's own counters, since the router first read them.
+        self.engine_hit_tokens = self.engine_queried_tokens = 0.0
+        self.counters_disagree = False
+        self._misses: deque[bool] = deque(maxlen=_RECENT)
+        self._counters: tuple[float, float] | None = None
+        self._window_start = (0, 0, 0.0)
+
+    @property
+    def replies_disagree(self) -> bool:
+        misses = self._misses
+        return sum(misses) >= max(_ENOUGH_CHECKS, _MISS_SHARE * len(misses))
+
+    def note_reply(
+        self, prompt_tokens: int, predicted: int, actual: int | None, slack: int | None
+    ) -> None:
+        """`slack` is how far off is still no miss; None where only an estimate was possible."""
+        self.requests += 1
+        self.prompt_tokens += prompt_tokens
+        self.predicted_tokens += predicted
+        if actual is None:
+            return
+        self.checked += 1
+        self.exact += actual == predicted
+        self.checked_prompt_tokens += prompt_tokens
+        self.checked_predicted_tokens += predicted
+        self.actual_tokens += actual
+        if slack is not None and (predicted or actual):
+            self._misses.append(abs(actual - predicted) > slack or not actual)
+
+    def note_counters(self, hits: float, queries: float) -> None:
+        before, self._counters = self._counters, (hits, queries)
+        if before is None or queries < before[1]:  # the first reading, or a new process
+            self._start_window()
+            return
+        self.engine_hit_tokens += max(0.0, hits - before[0])
+        self.engine_queried_tokens += queries - before[1]
+        requests, predicted, engine_hits = self._window_start
+        if self.requests - requests >= _WINDOW_REQUESTS and queries > before[1]:
+            # Other callers can only add hits, so only a shortfall says anything.
+            found = self.engine_hit_tokens - engine_hits
+            self.counters_disagree = found < 0.5 * (self.predicted_tokens - predicted)
+            self._start_window()
+
+    def _start_window(self) -> None:
+        self._window_start = (self.requests, self.predicted_tokens, self.engine_hit_tokens)
+
+
+class Silence:
+    """Notices requests that should have caused events, and did not. An idle worker is no alarm."""
+
+    __slots__ = ("_batches", "_since", "requests")
+
+    def __init__(self) -> None:
+        self.requests = self._batches = 0
+        self._since = 0.0
+
+    def note_request(self, batches: int, now: float) -> None:
+        if batches != self._batches or not self.requests:
+            self.requests, self._batches, self._since = 0, batches, now
+        self.requests += 1
+
+    def is_suspect(self, batches: int, now: float) -> bool:
+        return (
+            self.requests >= _SILENT_REQUESTS
+            and batches == self._batches
+            and now - self._since >= _SILENT_SECONDS
+        )

@@ -1,0 +1,52 @@
+"""What differs between engines, as data."""
+
+from dataclasses import dataclass
+
+from router.fleet.spec import EngineName
+
+
+@dataclass(frozen=True, slots=True)
+class Engine:
+    name: EngineName
+    owned_by: str = ""
+    events_fix: str | None = None
+    """How to turn events on; None for an engine that has none."""
+    cached_tokens_fix: str = "Use a release that reports cached tokens in its usage."
+    tokenizes: bool = True
+    """Whether it answers vLLM's /tokenize."""
+    clear_drops_every_tier: bool = False
+    health_generates: bool = False
+    """Whether /health runs the model, and so should be asked seldom."""
+
+
+VLLM = Engine(
+    "vllm",
+    "vllm",
+    events_fix=(
+        "Start vLLM with --enable-prefix-caching --kv-events-config "
+        """'{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557","""
+        """"replay_endpoint":"tcp://*:5657"}', and let the router reach those ports. """
+        "Before vLLM 0.32, also set the worker's `events` and `replay`."
+    ),
+    cached_tokens_fix="Start vLLM with --enable-prompt-tokens-details.",
+)
+SGLANG = Engine(
+    "sglang",
+    "sglang",
+    events_fix=(
+        "Start SGLang with --kv-events-config "
+        """'{"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}', """
+        "and let the router reach those ports. "
+        "Before SGLang 0.5.16, also set the worker's `events` and `replay`."
+    ),
+    cached_tokens_fix="Start SGLang with --enable-cache-report.",
+    clear_drops_every_tier=True,
+    health_generates=True,
+)
+LLAMA_CPP = Engine("llama.cpp", "llamacpp", tokenizes=False)
+OTHER = Engine("other")
+UNIDENTIFIED = Engine(
+    "other",
+    events_fix=f"If it publishes none, set the worker's `engine` to `other`. {VLLM.events_fix}",
+)
+ENGINES = {engine.name: engine for engine in (VLLM, SGLANG, LLAMA_CPP, OTHER)}

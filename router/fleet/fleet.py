@@ -1,0 +1,90 @@
+"""The workers there are, and the models that they serve."""
+
+from collections import Counter
+
+from indexer.index import Index
+from router.errors import NotFound, RouterError, Unavailable, quoted
+from router.fleet.model import Model
+from router.fleet.spec import WorkerSpec
+from router.fleet.worker import Worker
+from router.policy.traffic import Traffic
+
+
+class Fleet:
+    def __init__(self, index: Index, max_ranks: int = 4096) -> None:
+        self.index, self.max_ranks = index, max_ranks
+        self.workers: dict[str, Worker] = {}
+        self._serving: dict[str, list[Worker]] = {}
+        self._models: dict[str, Model] = {}
+        self._traffic: dict[str, Traffic] = {}
+        self._layout = -1
+
+    def add(self, spec: WorkerSpec, created: str = "") -> Worker:
+        worker = self.workers[spec.name] = Worker(spec, created, self.index, self.max_ranks)
+        return worker
+
+    def remove(self, worker: Worker) -> None:
+        del self.workers[worker.id]
+        worker.removed = True
+        worker.streams.close()
+
+    def changed(self) -> None:
+        """Call when a worker's state, names, role or capacity has changed."""
+        self._layout = -1
+
+    def worker(self, id: str) -> Worker:
+        if id not in self.workers:
+            raise NotFound(
+                "worker_not_found",
+                f"No worker has the id {quoted(id)}. GET /v1/workers lists them.",
+            )
+        return self.workers[id]
+
+    @property
+    def names(self) -> list[str]:
+        self._refresh()
+        return list(self._serving)
+
+    def model(self, name: str) -> Model:
+        self._refresh()
+        model = self._models.get(name)
+        if model is None:
+            if name not in self._serving:
+                raise self._unknown(name)
+            workers = self._serving[name]
+            traffic = self._traffic.setdefault(workers[0].model or name, Traffic())
+            model = self._models[name] = Model(name, workers, self.index, traffic)
+        return model
+
+    def model_with_adapter(self, name: str, lora_name: str | None) -> Model:
+        """Narrows the choice to the workers that have the adapter, where any says that it has."""
+        model = self.model(name)
+        if lora_name in self._serving and (adapted := self.model(lora_name or name)).adapter:
+            return adapted if adapted.base == model.base else model
+        return model
+
+    def sole_model(self) -> Model | None:
+        bases = Counter(worker.model for worker in self.workers.values() if worker.model)
+        return self.model(next(iter(bases))) if len(bases) == 1 else None
+
+    def _refresh(self) -> None:
+        if self._layout == self.index.layout:
+            return
+        self._layout, self._models, self._serving = self.index.layout, {}, {}
+        for worker in self.workers.values():
+            for name in dict.fromkeys([*worker.names, *worker.adapters]):
+                self._serving.setdefault(name, []).append(worker)
+        self._traffic = {name: t for name, t in self._traffic.items() if name in self._serving}
+
+    def _unknown(self, name: str) -> RouterError:
+        silent = [worker.id for worker in self.workers.values() if not worker.names]
+        if silent and not self._serving:
+            return Unavailable(
+                "no_worker",
+                f"No worker has answered yet ({', '.join(silent[:5])}). "
+                "`kvrouter status` shows why.",
+            )
+        known = ", ".join(list(self._serving)[:20]) or "none; add a worker first"
+        return NotFound(
+            "model_not_found", f"No worker serves the model {quoted(name)}. Models: {known}."
+        )

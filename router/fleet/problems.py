@@ -1,0 +1,110 @@
+"""Turns a worker's silent failures into messages, each with its likely fix."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from router.fleet.worker import Worker
+
+_SHOWN_SECONDS = 600.0
+_MANY_SKIPPED_SHARE = 0.2
+_MANY_SKIPPED = 10
+
+
+class Problem(NamedTuple):
+    code: str
+    message: str
+
+
+def problems_of(worker: Worker, now: float) -> list[Problem]:
+    found = [*_reach(worker), *_events(worker, now), *_hits(worker), *_pool(worker)]
+    return found + [Problem(*notice) for notice in worker.notices.items()]
+
+
+def _reach(worker: Worker) -> Iterator[Problem]:
+    health = worker.health
+    if health.key_refused:
+        yield Problem(
+            "key_refused",
+            "The worker refused the router's key (401 or 403). "
+            "Set --worker-key, or this worker's `api_key`, to the engine's --api-key.",
+        )
+    elif health.error:
+        yield Problem(
+            "unreachable",
+            f"{worker.spec.url} takes no traffic: {health.error}. "
+            "Check the URL and the engine's log. It rejoins by itself.",
+        )
+    if not worker.gauges.prefix_caching:
+        yield Problem("prefix_caching_off", "Start vLLM with --enable-prefix-caching.")
+
+
+def _events(worker: Worker, now: float) -> Iterator[Problem]:
+    fix, targets = worker.engine.events_fix, worker.targets
+    is_known_off = worker.engine.name != "other" and worker.facts and not worker.followers
+    silent = [t for t in targets if t.silence.is_suspect(t.stream.batches, now)]
+    if fix and silent:
+        down = [f.source.events for f in worker.followers if not f.subscriber.connected]
+        cause = f" Nothing answers at {down[0]}." if down else ""
+        yield Problem("no_events", f"It gets traffic but no events arrive.{cause} {fix}")
+    elif fix and is_known_off and not any(t.stream.batches for t in targets):
+        yield Problem("no_events", f"It names no event socket, so its hits are guessed. {fix}")
+    for follower in worker.followers:
+        if follower.replay_error:
+            yield Problem(
+                "replay_failed",
+                f"The replay socket {follower.source.replay} failed: {follower.replay_error}. "
+                "Check the engine's replay_endpoint, and that the router can reach it.",
+            )
+    for target in targets:
+        name, index = f"Rank {target.rank}", target.index
+        if target.stream.lost and now - target.stream.lost[0] < _SHOWN_SECONDS:
+            yield Problem(
+                "events_lost",
+                f"{name} has a gap: {target.stream.lost[1]}. Its index was dropped, and is "
+                "rebuilt from new traffic. A replay_endpoint with enough buffer_steps fills gaps.",
+            )
+        shed_at = worker.streams.index.shed_at.get(index.id)
+        if shed_at is not None and now - shed_at < _SHOWN_SECONDS:
+            yield Problem(
+                "index_full",
+                f"{name}'s blocks were shed at the limit of {worker.streams.index.max_blocks} "
+                "blocks. Raise max_blocks, or give the router more memory.",
+            )
+        skipped = index.skipped.total()
+        if skipped >= max(_MANY_SKIPPED, _MANY_SKIPPED_SHARE * (skipped + index.applied)):
+            reason = index.skipped.most_common(1)[0][0]
+            advice = (
+                "The router joined after their parents were stored; routing heals this."
+                if reason == "unknown_parent"
+                else "Check the engine's release against docs/engines.md."
+            )
+            yield Problem(
+                "events_skipped",
+                f"{name} had {skipped} events skipped, mostly as {reason}. {advice}",
+            )
+
+
+def _hits(worker: Worker) -> Iterator[Problem]:
+    accuracy = worker.accuracy
+    if accuracy.replies_disagree or accuracy.counters_disagree:
+        witness = "replies" if accuracy.replies_disagree else "hit counters"
+        yield Problem(
+            "predictions_miss",
+            f"The engine's {witness} disagree with the predicted hits. Run `kvrouter doctor "
+            f"--worker {worker.spec.url}`; the usual causes are lost events, another tokenizer, "
+            "and kv_cache_report_mode full without the worker's `report_mode`.",
+        )
+
+
+def _pool(worker: Worker) -> Iterator[Problem]:
+    if worker.pool and worker.pool.error:
+        master = worker.pool.pool.layout.master
+        yield Problem(
+            "pool_unreachable",
+            f"The pool's master at {master} failed: {worker.pool.error}. Name its HTTP port.",
+        )
+    if worker.pool and worker.pool.pool.saw_short_hashes:
+        yield Problem(
+            "pool_needs_full_hashes",
+            "Pool keys need full hashes. Start vLLM with VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES=0.",
+        )

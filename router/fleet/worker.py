@@ -1,0 +1,140 @@
+"""One engine server, and each of its ranks as somewhere a request can go."""
+
+import hashlib
+from typing import Literal
+from urllib.parse import quote
+
+from indexer.follower import Follower
+from indexer.index import Index
+from indexer.pools.master import PoolMaster
+from indexer.rank import EngineTraits
+from indexer.stream import Stream, WorkerStreams
+from router.fleet.accuracy import Accuracy, Silence
+from router.fleet.client import WorkerClient
+from router.fleet.engines import ENGINES, UNIDENTIFIED, Engine
+from router.fleet.gauges import Gauges
+from router.fleet.health import Health
+from router.fleet.probe import Facts
+from router.fleet.spec import WorkerSpec
+from router.policy.load import Load
+from router.policy.speed import Speed
+
+State = Literal["starting", "warming", "ready", "draining", "sleeping", "unhealthy"]
+_HEADER_SAFE = "".join(map(chr, range(0x20, 0x7F))).replace("%", "")
+
+
+def header_text(text: str) -> bytes:
+    return quote(text, safe=_HEADER_SAFE).encode()
+
+
+def identity_of(spec: WorkerSpec, created: str) -> str:
+    """Changes exactly when what was indexed for the worker no longer applies."""
+    fields = spec.model_dump_json(
+        include={"url", "model", "report_mode", "pool"}, exclude_defaults=True
+    )
+    return hashlib.sha256(f"{spec.name}\0{created}\0{fields}".encode()).hexdigest()[:32]
+
+
+class Target:
+    __slots__ = ("index", "load", "rank", "silence", "speed", "stream", "worker")
+
+    def __init__(self, worker: "Worker", rank: int, stream: Stream) -> None:
+        self.worker, self.rank, self.stream, self.index = worker, rank, stream, stream.rank
+        self.load, self.speed, self.silence = Load(), worker.speed, Silence()
+
+
+class Worker:
+    def __init__(self, spec: WorkerSpec, created: str, index: Index, max_ranks: int) -> None:
+        self.spec, self.id = spec, spec.name
+        self.header_id = header_text(self.id)
+        self.identity = identity_of(spec, created)
+        self.facts: Facts | None = None
+        self.gauges = Gauges()
+        self.health, self.accuracy, self.speed = Health(), Accuracy(), Speed()
+        traits = EngineTraits(counts_copies=spec.report_mode != "full")
+        self.streams = WorkerStreams(index, traits, max_ranks)
+        self.followers: list[Follower] = []
+        self.client: WorkerClient | None = None
+        self.pool: PoolMaster | None = None
+        self.warming = False
+        self.removed = False
+        self.notices: dict[str, str] = {}
+        """Problems that other parts have found, by code. Whoever sets one clears it."""
+        self._targets: dict[int, Target] = {}
+        self.update_traits()
+
+    @property
+    def state(self) -> State:
+        if self.spec.draining:
+            return "draining"
+        if not self.spec.url:
+            return "ready"
+        if not self.health.up:
+            return "unhealthy" if self.health.error else "starting"
+        return "sleeping" if self.gauges.asleep else "warming" if self.warming else "ready"
+
+    @property
+    def engine(self) -> Engine:
+        if self.spec.engine:
+            return ENGINES[self.spec.engine]
+        return self.facts.engine if self.facts else UNIDENTIFIED
+
+    @property
+    def names(self) -> list[str]:
+        """What the base model is served as; the first is its own name."""
+        probed = self.facts.names if self.facts else []
+        given = self.spec.model
+        if not given:
+            return probed
+        return [given, *(name for name in probed if name != given)] if given in probed else [given]
+
+    @property
+    def model(self) -> str | None:
+        return next(iter(self.names), None)
+
+    @property
+    def adapters(self) -> list[str]:
+        return self.facts.adapters if self.facts else []
+
+    @property
+    def capacity_tokens(self) -> int | None:
+        probed = self.facts.capacity_tokens if self.facts else None
+        return self.spec.capacity_tokens or self.gauges.capacity_tokens or probed
+
+    @property
+    def active_requests(self) -> int:
+        return sum(target.load.requests for target in self._targets.values())
+
+    def target(self, rank: int) -> Target:
+        if rank not in self._targets:
+            self._targets[rank] = Target(self, rank, self.streams.get(rank))
+        return self._targets[rank]
+
+    @property
+    def targets(self) -> list[Target]:
+        """Rank 0 always has a stream, but a server may be some other rank of a larger group."""
+        streams = self.streams.by_rank
+        named = {follower.source.rank for follower in self.followers}
+        is_elsewhere = (
+            0 not in named and len(streams) > 1 and bool(named) and not streams[0].batches
+        )
+        return [self.target(rank) for rank in sorted(streams) if rank or not is_elsewhere]
+
+    def update_traits(self) -> None:
+        traits, probed = self.streams.traits, self.facts.block_size if self.facts else None
+        block_size = self.spec.block_size or self.gauges.block_size or probed
+        if block_size != traits.block_size:
+            traits.block_size = block_size
+            self.streams.index.note_relayout()
+        traits.clear_drops_every_tier |= self.engine.clear_drops_every_tier
+
+    def hears_events(self, target: Target, now: float) -> bool:
+        """Whether events can be expected to confirm what is sent there."""
+        batches = target.stream.batches
+        if target.silence.is_suspect(batches, now) and self.spec.url:
+            return False
+        return (
+            bool(batches)
+            or not self.spec.url
+            or any(f.subscriber.connected for f in self.followers)
+        )

@@ -1,0 +1,1 @@
+"""What each worker would cost, and the load behind those costs."""

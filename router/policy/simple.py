@@ -1,0 +1,39 @@
+"""Policies to compare the default with."""
+
+from collections.abc import Sequence
+
+from router.fleet.worker import Target
+from router.policy.situation import Costs, Situation
+
+
+def busyness(target: Target, now: float) -> tuple[float, float]:
+    load = target.load
+    return load.requests + load.outside_running + load.outside_waiting, load.backlog(now)
+
+
+def _explain_load(situation: Situation, targets: Sequence[Target], costs: Costs | None) -> None:
+    if costs is not None:
+        for target in targets:
+            requests, backlog = busyness(target, situation.now)
+            costs[target] = {"requests": requests, "backlog": backlog}
+
+
+def round_robin(situation: Situation, targets: Sequence[Target], costs: Costs | None) -> Target:
+    """The targets come rotated, one place further for each request."""
+    _explain_load(situation, targets, costs)
+    return targets[0]
+
+
+def least_loaded(situation: Situation, targets: Sequence[Target], costs: Costs | None) -> Target:
+    _explain_load(situation, targets, costs)
+    return min(targets, key=lambda target: busyness(target, situation.now))
+
+
+def overlap(situation: Situation, targets: Sequence[Target], costs: Costs | None) -> Target:
+    _explain_load(situation, targets, costs)
+
+    def rank(target: Target) -> tuple[int, float, tuple[float, float]]:
+        tokens, loading = situation.reach(target)
+        return -tokens, loading, busyness(target, situation.now)
+
+    return min(targets, key=rank)

@@ -1,0 +1,47 @@
+"""What a policy is given, and what it gives back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from indexer.events.model import Tier
+from indexer.lanes import EXPECTED, NO_MATCH, Match
+from indexer.pools.master import PoolMaster
+from indexer.prompt import Prompt
+from router.fleet.worker import Target
+from router.policy.traffic import Traffic
+
+# Loading a token from a slower tier, as a share of the time to compute it.
+_CPU_LOAD, _POOL_LOAD, _DISK_LOAD = 0.15, 0.35, 0.5
+
+
+@dataclass(slots=True)
+class Situation:
+    prompt: Prompt
+    now: float
+    traffic: Traffic
+    matches: Mapping[int, Match]
+    pooled: Mapping[PoolMaster | None, int]
+    held_seconds: Mapping[Target, float]
+    """Prefill that is waiting in the router for each target."""
+    best_tokens: int = 0
+    best_key: int = 0
+    """The key at which the longest cached prefix ends."""
+
+    def reach(self, target: Target) -> tuple[int, float]:
+        """The tokens it need not compute, and their loading time in tokens' worth of compute."""
+        match = self.matches.get(target.index.id, NO_MATCH)
+        tokens, loading = match[EXPECTED], 0.0
+        pool = self.pooled.get(target.worker.pool, 0)
+        for further, share in (
+            (match[Tier.CPU], _CPU_LOAD),
+            (pool, _POOL_LOAD),
+            (match[Tier.DISK], _DISK_LOAD),
+        ):
+            if further > tokens:
+                tokens, loading = further, loading + share * (further - tokens)
+        return tokens, loading
+
+
+Costs = dict[Target, dict[str, float]]
+Policy = Callable[[Situation, Sequence[Target], Costs | None], Target]
+"""Picks the first of the best targets. Given `Costs`, it fills in what it weighed."""

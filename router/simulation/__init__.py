@@ -1,0 +1,1 @@
+"""An engine model, and trace replay against it."""

@@ -1,0 +1,158 @@
+"""One engine with chunked prefill and continuous batching, as a discrete-event model."""
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from indexer.events.model import Event, Removed, Stored
+from indexer.packed import pack_hashes
+from router.simulation.cache import PrefixCache
+from router.simulation.trace import TRACE_BLOCK
+
+CHUNK_TOKENS = 8192
+MAX_RUNNING = 256
+
+
+class Hardware(NamedTuple):
+    """A step takes `step` + `token` a token + `pair` an attention pair + `read` a KV token read."""
+
+    step: float
+    token: float
+    pair: float
+    read: float
+    cache_tokens: int
+
+
+# Estimates from the hardware's specifications, not measurements.
+HARDWARE = {
+    "8b": Hardware(6e-3, 27e-6, 1.2e-9, 47e-9, 430_000),
+    "70b": Hardware(10e-3, 42e-6, 0.75e-9, 15e-9, 1_300_000),
+}
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    arrived_at: float
+    length: int
+    output: int
+    blocks: Sequence[int]
+    """The keys of its full blocks, which also serve as the engine's hashes."""
+    cached: int = 0
+    computed: int = 0
+    private_blocks: int = 0
+    first_token_at: float = math.nan
+    finished_at: float = math.nan
+
+
+class Observer(Protocol):
+    def first_token(self, job: Job, now: float) -> None: ...
+    def finished(self, job: Job, now: float) -> None: ...
+
+
+@dataclass(slots=True)
+class _Plan:
+    """One step with prefill in it, or a run of steps that only decode."""
+
+    started_at: float
+    step_seconds: float
+    steps: int
+    chunks: list[tuple[Job, int]] = field(default_factory=list)
+
+
+class Engine:
+    def __init__(self, hardware: Hardware) -> None:
+        self._hardware = hardware
+        self.cache = PrefixCache(hardware.cache_tokens // TRACE_BLOCK)
+        self.waiting: deque[Job] = deque()
+        self.events: list[Event] = []
+        self.busy_until = math.inf
+        self._prefilling: list[Job] = []
+        self._decoding: list[tuple[int, int, Job]] = []  # by the step at which each ends
+        self._steps = self._kv_tokens = 0
+        self._plan: _Plan | None = None
+
+    @property
+    def running(self) -> int:
+        return len(self._prefilling) + len(self._decoding)
+
+    def submit(self, job: Job, now: float) -> None:
+        self.waiting.append(job)
+        plan = self._plan
+        if plan is None:
+            self._start_plan(now)
+        elif not plan.chunks:  # the run of decode steps ends with the one under way
+            plan.steps = min(plan.steps, int((now - plan.started_at) / plan.step_seconds) + 1)
+            self.busy_until = plan.started_at + plan.steps * plan.step_seconds
+
+    def complete_plan(self, observer: Observer) -> None:
+        """Call at `busy_until`."""
+        plan, now = self._plan, self.busy_until
+        assert plan is not None
+        self._steps += plan.steps
+        self._kv_tokens += plan.steps * len(self._decoding)
+        for job, tokens in plan.chunks:
+            self._cache_chunk(job, tokens)
+            if job.computed == job.length:
+                self._prefilling.remove(job)
+                job.first_token_at = now
+                self._kv_tokens += job.length + 1
+                heapq.heappush(self._decoding, (self._steps + job.output - 1, id(job), job))
+                observer.first_token(job, now)
+        ended = []
+        while self._decoding and self._decoding[0][0] <= self._steps:
+            ended.append(heapq.heappop(self._decoding)[2])
+        for job in sorted(ended, key=lambda job: (job.arrived_at, job.length)):
+            job.finished_at = now
+            self._kv_tokens -= job.length + job.output
+            self.cache.release(job.blocks, job.private_blocks)
+            observer.finished(job, now)
+        self._start_plan(now)
+
+    def _start_plan(self, now: float) -> None:
+        hardware, decoding = self._hardware, len(self._decoding)
+        seconds = hardware.step + hardware.token * decoding + hardware.read * self._kv_tokens
+        chunks: list[tuple[Job, int]] = []
+        budget = CHUNK_TOKENS - decoding
+        while budget > 0 and (len(chunks) < len(self._prefilling) or self._admit_next()):
+            job = self._prefilling[len(chunks)]
+            tokens = min(budget, job.length - job.computed)
+            seconds += tokens * (hardware.token + hardware.pair * (job.computed + tokens / 2))
+            chunks.append((job, tokens))
+            budget -= tokens
+        if chunks:
+            self._plan = _Plan(now, seconds, 1, chunks)
+        elif decoding:
+            steps = self._decoding[0][0] - self._steps
+            self._plan = _Plan(now, seconds + hardware.read * decoding * (steps - 1) / 2, steps)
+        else:
+            self._plan = None
+        self.busy_until = (
+            now + self._plan.steps * self._plan.step_seconds if self._plan else math.inf
+        )
+
+    def _admit_next(self) -> bool:
+        if not self.waiting or self.running >= MAX_RUNNING:
+            return False
+        job = self.waiting[0]
+        hits = job.blocks[: min(self.cache.hit_blocks(job.blocks), (job.length - 1) // TRACE_BLOCK)]
+        fresh = -(-(job.length + job.output) // TRACE_BLOCK) - len(hits)
+        # A request larger than the whole cache runs alone, rather than never.
+        if self.running and not self.cache.fits(hits, fresh):
+            return False
+        if evicted := self.cache.admit(hits, fresh):
+            self.events.append(Removed(pack_hashes(evicted)))
+        job.cached = job.computed = len(hits) * TRACE_BLOCK
+        job.private_blocks = fresh
+        self._prefilling.append(self.waiting.popleft())
+        return True
+
+    def _cache_chunk(self, job: Job, tokens: int) -> None:
+        start = job.computed // TRACE_BLOCK
+        job.computed += tokens
+        blocks = job.blocks[start : job.computed // TRACE_BLOCK]
+        job.private_blocks -= len(blocks)
+        if new := pack_hashes(blocks[self.cache.name(blocks) :]):
+            self.events.append(Stored(new, block_size=TRACE_BLOCK, dense=True, keys=new))

@@ -1,0 +1,1 @@
+"""What outlasts the process: registrations and index snapshots."""

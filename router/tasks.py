@@ -1,0 +1,44 @@
+"""Background work that has an owner."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+
+async def repeat(step: Callable[[], Awaitable[object]], pause: float | Callable[[], float]) -> None:
+    """A fault in one round is logged, and does not end the rounds."""
+    while True:
+        try:
+            await step()
+        except Exception:
+            log.exception("A background step failed, and will be tried again")
+        await asyncio.sleep(pause() if callable(pause) else pause)
+
+
+class Tasks:
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    def _finished(self, task: asyncio.Task[Any]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and task.exception():
+            log.error("A background task failed", exc_info=task.exception())
+
+    async def close(self) -> None:
+        # Cancelling again, because a library may take one cancellation for its own timeout.
+        while self._running:
+            for task in self._running:
+                task.cancel()
+            await asyncio.wait(self._running, timeout=0.1)

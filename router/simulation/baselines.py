@@ -69,7 +69,7 @@ def _llm_d_sticky(options: list[_Option], length: int, blocks: Sequence[int]) ->
 def _dynamo(weight: float, options: list[_Option], length: int, blocks: Sequence[int]) -> _Option:
     def cost(option: _Option) -> float:
         active = option.worker.active_blocks
-        prefill = max(0.0, option.worker.pending_tokens + length - weight * option.cached)
+        prefill = option.worker.pending_tokens + length - weight * option.cached
         return weight * prefill / TRACE_BLOCK + len(active) + sum(b not in active for b in blocks)
 
     return min(options, key=cost)

@@ -1,6 +1,7 @@
 """One engine with chunked prefill and continuous batching, as a discrete-event model."""
 
 import heapq
+import itertools
 import math
 from collections import deque
 from collections.abc import Sequence
@@ -73,6 +74,7 @@ class Engine:
         self._decoding: list[tuple[int, int, Job]] = []  # by the step at which each ends
         self._steps = self._kv_tokens = 0
         self._plan: _Plan | None = None
+        self._order = itertools.count()
 
     @property
     def running(self) -> int:
@@ -99,12 +101,11 @@ class Engine:
                 self._prefilling.remove(job)
                 job.first_token_at = now
                 self._kv_tokens += job.length + 1
-                heapq.heappush(self._decoding, (self._steps + job.output - 1, id(job), job))
+                last_step = self._steps + job.output - 1
+                heapq.heappush(self._decoding, (last_step, next(self._order), job))
                 observer.first_token(job, now)
-        ended = []
         while self._decoding and self._decoding[0][0] <= self._steps:
-            ended.append(heapq.heappop(self._decoding)[2])
-        for job in sorted(ended, key=lambda job: (job.arrived_at, job.length)):
+            job = heapq.heappop(self._decoding)[2]
             job.finished_at = now
             self._kv_tokens -= job.length + job.output
             self.cache.release(job.blocks, job.private_blocks)

@@ -9,8 +9,7 @@ from functools import partial
 
 from indexer.events.model import Batch, Shape
 from indexer.index import Index
-from indexer.kernel import chain_keys, xxh3
-from indexer.packed import hashes_in, pack_hashes
+from indexer.packed import hashes_in
 from indexer.prompt import Prompt
 from router.chooser import POLICIES, Chooser
 from router.decision import Decision, Question
@@ -22,9 +21,9 @@ from router.holding import HoldingQueue
 from router.ledger import Ledger, Reservation
 from router.options import RouterOptions
 from router.simulation.baselines import RULES, Standing, as_policy
-from router.simulation.cache import PrefixCache
 from router.simulation.engine import Engine, Hardware, Job
-from router.simulation.trace import TRACE_BLOCK, TraceRequest, arrival_seconds
+from router.simulation.trace import TRACE_BLOCK
+from router.simulation.workload import Arrival
 
 POLICY_NAMES = (*POLICIES, *RULES)
 EVENT_DELAY_SECONDS = 0.05
@@ -32,49 +31,29 @@ _RECONSIDER_SECONDS = 0.02
 _MODEL = "simulated"
 
 
-@dataclass(frozen=True, slots=True)
-class Arrival:
-    at: float
-    length: int
-    output: int
-    keys: bytes
-
-
 @dataclass(slots=True)
 class Result:
     hit_rate: float
-    ttft_mean_s: float
-    ttft_p50_s: float
-    ttft_p99_s: float
     tpot_mean_s: float
     rejected: int
     sorted_ttfts: list[float]
+    served: list[int]
+    """Requests, by worker."""
 
+    def ttft_at(self, quantile: float) -> float:
+        return self.sorted_ttfts[math.ceil(quantile * len(self.sorted_ttfts)) - 1]
 
-def arrivals_of(requests: list[TraceRequest], rate: float | None) -> list[Arrival]:
-    arrivals = []
-    for number, (at, request) in enumerate(
-        zip(arrival_seconds(requests, rate), requests, strict=True)
-    ):
-        full = request.input_length // TRACE_BLOCK
-        names = [f"{id}" for id in request.hash_ids[:full]]
-        names += [f"unnamed {number}"] * (full - len(names))
-        keys = chain_keys(pack_hashes(xxh3(name.encode()) for name in names))
-        arrivals.append(Arrival(at, request.input_length, max(1, request.output_length), keys))
-    return arrivals
+    @property
+    def ttft_mean_s(self) -> float:
+        return statistics.fmean(self.sorted_ttfts)
 
+    @property
+    def ttft_p50_s(self) -> float:
+        return self.ttft_at(0.5)
 
-def pooled_hit_rate(arrivals: Sequence[Arrival], cache_tokens: int) -> float:
-    """What one cache as large as the whole fleet's would hit: about the most a router can reach."""
-    cache, hit_tokens = PrefixCache(cache_tokens // TRACE_BLOCK), 0
-    for arrival in arrivals:
-        blocks = hashes_in(arrival.keys)
-        hits = min(cache.hit_blocks(blocks), (arrival.length - 1) // TRACE_BLOCK)
-        cache.admit(blocks[:hits], len(blocks) - hits)
-        cache.name(blocks[hits:])
-        cache.release(blocks, 0)
-        hit_tokens += hits * TRACE_BLOCK
-    return hit_tokens / sum(arrival.length for arrival in arrivals)
+    @property
+    def ttft_p99_s(self) -> float:
+        return self.ttft_at(0.99)
 
 
 class Simulation:
@@ -101,7 +80,7 @@ class Simulation:
         self._undelivered: deque[tuple[float, Target, Batch]] = deque()
         self._now = self._reconsider_at = self._housekeeping_at = 0.0
         self.finished_jobs: list[Job] = []
-        self.served_by = dict.fromkeys(map(str, range(len(hardware))), 0)
+        self._served = dict.fromkeys(self._standings, 0)
         self._rejected = 0
 
     def run(
@@ -189,7 +168,7 @@ class Simulation:
         standing.pending_tokens += job.length - decision.overlap_tokens
         standing.active_blocks.update(job.blocks)
         standing.engine.submit(job, self._now)
-        self.served_by[decision.target.worker.id] += 1
+        self._served[decision.target] += 1
         self._publish(decision.target)
 
     def _result(self) -> Result:
@@ -198,10 +177,8 @@ class Simulation:
         tpots = [(j.finished_at - j.first_token_at) / (j.output - 1) for j in jobs if j.output > 1]
         return Result(
             sum(job.cached for job in jobs) / sum(job.length for job in jobs),
-            statistics.fmean(ttfts),
-            ttfts[(len(ttfts) - 1) // 2],
-            ttfts[math.ceil(0.99 * len(ttfts)) - 1],
             statistics.fmean(tpots) if tpots else 0.0,
             self._rejected,
             ttfts,
+            list(self._served.values()),
         )

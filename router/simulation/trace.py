@@ -22,7 +22,7 @@ class BadTrace(ValueError):
 class TraceRequest(Struct, gc=False):
     timestamp: Annotated[float, Meta(ge=0, le=1e18)]
     """Milliseconds."""
-    input_length: Annotated[int, Meta(ge=1, le=2**31)]
+    input_length: Annotated[int, Meta(ge=0, le=2**24)]
     output_length: Annotated[int, Meta(ge=0, le=2**24)]
     hash_ids: list[int]
     """One for each 512 tokens. Equal ids after equal ids mean an equal prefix."""
@@ -69,12 +69,3 @@ def _read_line(
             f"tokens. Each id stands for {TRACE_BLOCK} tokens."
         )
     return request
-
-
-def arrival_seconds(requests: list[TraceRequest], rate: float | None) -> list[float]:
-    """From 0, rescaled to `rate` requests a second if that is given."""
-    first, span = requests[0].timestamp, requests[-1].timestamp - requests[0].timestamp
-    if rate and not span:
-        return [number / rate for number in range(len(requests))]
-    scale = len(requests) / rate / span if rate else 1e-3
-    return [(request.timestamp - first) * scale for request in requests]

@@ -1,0 +1,1 @@
+"""`kvrouter simulate`: the command, its table and its report."""

@@ -33,6 +33,15 @@ def wait_for(condition, explain=lambda: ""):
     return result
 
 
+def wait_for_start(is_ready, children, log):
+    def is_up():
+        assert all(child.poll() is None for child in children), log.read_text()[-2000:]
+        with contextlib.suppress(OSError):
+            return is_ready()
+
+    wait_for(is_up, lambda: log.read_text()[-2000:])
+
+
 async def until(condition):
     async with asyncio.timeout(PATIENCE_SECONDS):
         while not condition():
@@ -144,18 +153,16 @@ class Cluster(contextlib.ExitStack):
             *("--authorization-mode=RBAC", "--anonymous-auth=false"),
             *("--endpoint-reconciler-type=none", "--service-cluster-ip-range=127.1.0.0/24"),
             f"--service-account-issuer={self.url}",
-            f"--service-account-key-file={self._key}",
+            f"--service-account-key-file={self.certificate}",
             f"--service-account-signing-key-file={self._key}",
         ]
         log = self.folder / "cluster.log"
-        for command in (etcd, api):
+        children = [
             self.enter_context(process(command, log, cwd=self.folder, env=self._env))
-        wait_for(self._is_ready, lambda: log.read_text()[-4000:])
+            for command in (etcd, api)
+        ]
+        wait_for_start(lambda: self.call("GET", "/readyz") == "ok", children, log)
         return self
-
-    def _is_ready(self):
-        with contextlib.suppress(OSError):
-            return self.call("GET", "/readyz") == "ok"
 
     def call(self, method, path, body=None, token=None):
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"

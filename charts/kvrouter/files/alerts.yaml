@@ -1,0 +1,91 @@
+# The chart fills in the capitalised words: the release's labels, and a threshold from its values.
+groups:
+  - name: kvrouter
+    rules:
+      - alert: KvrouterDown
+        expr: absent(up{SCOPE} == 1)
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: No router replica answers Prometheus.
+          description: Check the Pods' events and logs, and that Prometheus may reach them.
+
+      - alert: KvrouterNoReadyWorker
+        expr: >-
+          max by (namespace, job) (up{SCOPE} == 1)
+          unless on (namespace, job) (kvrouter_worker_state{SCOPE, state="ready"} == 1)
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: No worker takes traffic.
+          description: Check the engines' Pods and the discovery settings.
+
+      - alert: KvrouterErrors
+        expr: >-
+          sum by (namespace, job) (rate(kvrouter_requests_total{SCOPE, status=~"5.."}[5m]))
+          / sum by (namespace, job) (rate(kvrouter_requests_total{SCOPE}[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests fail."
+          description: The router's log names the failing workers.
+
+      - alert: KvrouterRefusingRequests
+        expr: sum by (namespace, job) (rate(kvrouter_refused_requests_total{SCOPE}[2m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Requests are refused with 429.
+          description: The workers are backed up. Add workers.
+
+      - alert: KvrouterSlowFirstToken
+        expr: >-
+          histogram_quantile(0.95, sum by (namespace, job, le)
+          (rate(kvrouter_time_to_first_token_seconds_bucket{SCOPE}[5m]))) > FIRST_TOKEN_SECONDS
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One request in twenty waits {{ $value | humanizeDuration }} for its first token.
+          description: Compare the workers' backlogs and hit rates, and add workers if all are busy.
+
+      - alert: KvrouterProblem
+        expr: max by (namespace, job, code) (kvrouter_router_problem{SCOPE}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The router reports {{ $labels.code }}.
+          description: The router's dashboard and `kvrouter status` give the cause and the fix.
+
+      - alert: KvrouterWorkerProblem
+        expr: max by (namespace, job, worker, code) (kvrouter_worker_problem{SCOPE}) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The worker {{ $labels.worker }} reports {{ $labels.code }}.
+          description: The router's dashboard and `kvrouter status` give the cause and the fix.
+
+      - alert: KvrouterPredictionsMiss
+        expr: >-
+          sum by (namespace, job) (rate(kvrouter_actual_cached_tokens_total{SCOPE}[10m]))
+          / sum by (namespace, job) (rate(kvrouter_checked_predicted_tokens_total{SCOPE}[10m])) < 0.7
+          and sum by (namespace, job) (increase(kvrouter_checked_replies_total{SCOPE}[10m])) > 50
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Engines report only {{ $value | humanizePercentage }} of the predicted hits.
+          description: Run `kvrouter doctor` against a worker.
+
+      - alert: KvrouterEventsLag
+        expr: max by (namespace, job, worker) (kvrouter_event_lag_seconds{SCOPE}) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Events from {{ $labels.worker }} arrive {{ $value | humanizeDuration }} late.
+          description: Check the router's CPU, and that the two nodes' clocks agree.
+
+      - alert: KvrouterIndexFull
+        expr: sum by (namespace, job) (increase(kvrouter_shed_blocks_total{SCOPE}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The index is full, and forgets blocks that workers still hold.
+          description: Raise the router's memory limit.

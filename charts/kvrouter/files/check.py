@@ -1,0 +1,30 @@
+"""Run by `helm test`: the router is ready, takes the admin key, and has a worker to route to."""
+
+import json
+import os
+import sys
+import urllib.request
+
+
+def get(path: str) -> bytes:
+    url = os.environ["ROUTER_URL"] + path
+    headers = {"Authorization": "Bearer " + os.environ["ADMIN_KEY"].strip()}
+    try:
+        with urllib.request.urlopen(
+            urllib.request.Request(url, None, headers), timeout=10
+        ) as reply:
+            return bytes(reply.read())
+    except OSError as error:
+        sys.exit(f"{url} failed: {error}")
+
+
+get("/readyz")
+workers = json.loads(get("/v1/workers"))["workers"]
+for worker in workers:
+    print(f"{worker['id']}: {worker['state']}")
+    for problem in worker["problems"]:
+        print(f"  {problem['code']}: {problem['message']}")
+ready = sum(worker["state"] == "ready" for worker in workers)
+print(f"The router is ready, with {ready} of {len(workers)} workers taking traffic.")
+if os.environ.get("EXPECT_WORKERS") and not ready:
+    sys.exit("No worker takes traffic. The dashboard and the router's log say why.")

@@ -1,0 +1,54 @@
+{{/* Refuses values that would install and then not work. The schema checks each value alone. */}}
+{{- define "kvrouter.checks" -}}
+{{- $v := .Values -}}
+
+{{- $most := ternary $v.autoscaling.maxReplicas $v.replicaCount $v.autoscaling.enabled | int -}}
+{{- if and (gt $most 1) (not (include "kvrouter.hasRedis" .)) -}}
+  {{- fail "More than one replica needs Redis, or each would see only its own share of the load. Set redis.bundled.enabled=true, redis.url or redis.existingSecret." -}}
+{{- end -}}
+{{- if gt (len (compact (list $v.redis.url $v.redis.existingSecret $v.redis.bundled.enabled))) 1 -}}
+  {{- fail "Set only one of redis.url, redis.existingSecret and redis.bundled.enabled." -}}
+{{- end -}}
+{{- if and $v.autoscaling.enabled (gt (int $v.autoscaling.minReplicas) $most) -}}
+  {{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas." -}}
+{{- end -}}
+
+{{- if and $v.keys.existingSecret (compact (values (omit $v.keys "existingSecret"))) -}}
+  {{- fail "keys.existingSecret replaces the other keys.* values. Move them into that Secret." -}}
+{{- end -}}
+{{- if and $v.keys.worker (not $v.keys.api) -}}
+  {{- fail "keys.worker needs keys.api, or the router would lend the engines' key to anyone." -}}
+{{- end -}}
+{{- range $v.workers -}}
+  {{- $worker := ternary (dict "url" .) . (kindIs "string" .) -}}
+  {{- if or (hasKey $worker "api_key") (regexMatch "[@?]" (toString $worker.url)) -}}
+    {{- fail "`workers` goes into a ConfigMap, so it may hold no api_key and no URL with credentials or a query. Set keys.worker." -}}
+  {{- end -}}
+{{- end -}}
+
+{{- $elsewhere := dict
+  "admin_key" "keys.admin" "api_key" "keys.api" "ingest_key" "keys.ingest" "worker_key" "keys.worker"
+  "redis_url" "redis.url" "workers" "workers" "host" "listen.host" "port" "listen.port"
+  "drain_seconds" "shutdown.drainSeconds" "discover_pods" "discovery.podSelector"
+  "discover_namespace" "discovery.namespace" "discover_port" "discovery.port"
+  "discover_events_port" "discovery.eventsPort" "discover_replay_port" "discovery.replayPort"
+  "discover_dns" "discovery.dns" -}}
+{{- range $name, $value := $elsewhere -}}
+  {{- if hasKey $v.config $name }}{{ fail (printf "Set %s in place of config.%s." $value $name) }}{{ end -}}
+{{- end -}}
+
+{{- if not (or $v.serviceAccount.create $v.serviceAccount.name) -}}
+  {{- fail "serviceAccount.create=false needs serviceAccount.name." -}}
+{{- end -}}
+{{- if and $v.ingress.enabled $v.ingress.tlsSecretName (not $v.ingress.host) -}}
+  {{- fail "ingress.tlsSecretName needs ingress.host." -}}
+{{- end -}}
+{{- if and $v.networkPolicy.workers.matchLabels (not $v.networkPolicy.enabled) -}}
+  {{- fail "networkPolicy.workers protects nothing without networkPolicy.enabled=true." -}}
+{{- end -}}
+{{- range list "name" "instance" "component" "version" "managed-by" -}}
+  {{- if hasKey $v.podLabels (print "app.kubernetes.io/" .) -}}
+    {{- fail (printf "podLabels may not set app.kubernetes.io/%s, which the chart sets." .) -}}
+  {{- end -}}
+{{- end -}}
+{{- end }}

@@ -1,0 +1,84 @@
+{{/*
+No two release names share a full name. One that is too long, or not valid for a Service, is
+shortened and gains a hash.
+*/}}
+{{- define "kvrouter.fullname" -}}
+{{- $release := .Release.Name -}}
+{{- if .Values.fullnameOverride -}}
+{{- .Values.fullnameOverride -}}
+{{- else if eq $release "kvrouter" -}}
+kvrouter
+{{- else if regexMatch "^[a-z][a-z0-9-]{0,39}$" $release -}}
+{{- $release }}-kvrouter
+{{- else -}}
+kvrouter-{{ $release | replace "." "-" | trunc 30 | trimAll "-" }}-{{ $release | sha256sum | trunc 8 }}
+{{- end -}}
+{{- end }}
+
+{{/* Both take (list $ COMPONENT). */}}
+{{- define "kvrouter.selector" -}}
+app.kubernetes.io/name: kvrouter
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "kvrouter.labels" -}}
+{{- $root := first . -}}
+{{ include "kvrouter.selector" . }}
+app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" $root.Chart.Name $root.Chart.Version | replace "+" "_" }}
+{{- end }}
+
+{{- define "kvrouter.metadata" -}}
+name: {{ include "kvrouter.fullname" . | quote }}
+namespace: {{ .Release.Namespace | quote }}
+labels:
+  {{- include "kvrouter.labels" (list . "router") | nindent 2 }}
+{{- end }}
+
+{{- define "kvrouter.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion | toYaml | trimAll "\"" }}
+{{- end }}
+
+{{- define "kvrouter.serviceAccount" -}}
+{{ .Values.serviceAccount.name | default (include "kvrouter.fullname" .) }}
+{{- end }}
+
+{{- define "kvrouter.keysSecret" -}}
+{{ .Values.keys.existingSecret | default (include "kvrouter.fullname" .) }}
+{{- end }}
+
+{{- define "kvrouter.workersNamespace" -}}
+{{ .Values.discovery.namespace | default .Release.Namespace }}
+{{- end }}
+
+{{- define "kvrouter.hasRedis" -}}
+{{ if or .Values.redis.url .Values.redis.existingSecret .Values.redis.bundled.enabled }}true{{ end }}
+{{- end }}
+
+{{- define "kvrouter.hasWorkers" -}}
+{{ if or .Values.discovery.podSelector .Values.discovery.dns .Values.workers }}true{{ end }}
+{{- end }}
+
+{{/* The router's configuration file. */}}
+{{- define "kvrouter.config" -}}
+{{- $discovery := .Values.discovery -}}
+{{- $config := dict "drain_seconds" .Values.shutdown.drainSeconds -}}
+{{- $wanted := dict "workers" .Values.workers "discover_dns" $discovery.dns -}}
+{{- if $discovery.podSelector -}}
+  {{- $_ := set $wanted "discover_pods" $discovery.podSelector -}}
+  {{- $_ = set $wanted "discover_namespace" (include "kvrouter.workersNamespace" .) -}}
+  {{- $_ = set $wanted "discover_port" $discovery.port -}}
+{{- end -}}
+{{- if or $discovery.podSelector $discovery.dns -}}
+  {{- $_ := set $wanted "discover_events_port" $discovery.eventsPort -}}
+  {{- $_ = set $wanted "discover_replay_port" $discovery.replayPort -}}
+{{- end -}}
+{{- if include "kvrouter.hasRedis" . -}}
+  {{- $_ := set $wanted "redis_prefix" (printf "%s.%s" .Release.Namespace (include "kvrouter.fullname" .)) -}}
+{{- end -}}
+{{- range $name, $value := $wanted }}{{ if $value }}{{ $_ := set $config $name $value }}{{ end }}{{ end -}}
+{{- range $name, $value := .Values.config }}{{ $_ := set $config $name $value }}{{ end -}}
+{{- toYaml $config -}}
+{{- end }}

@@ -1,0 +1,130 @@
+{{- include "kvrouter.checks" . -}}
+{{- $name := include "kvrouter.fullname" . -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "kvrouter.metadata" . | nindent 2 }}
+spec:
+  {{- if not .Values.autoscaling.enabled }}
+  replicas: {{ .Values.replicaCount | int }}
+  {{- end }}
+  strategy:
+    {{- eq .Values.strategy.type "Recreate" | ternary (pick .Values.strategy "type") .Values.strategy | toYaml | nindent 4 }}
+  selector:
+    matchLabels:
+      {{- include "kvrouter.selector" (list . "router") | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "kvrouter.labels" (list . "router") | nindent 8 }}
+        {{- with .Values.podLabels }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      annotations:
+        checksum/config: {{ include "kvrouter.config" . | sha256sum | quote }}
+        {{- /* Of the given keys alone: a generated one differs each time it is rendered. */}}
+        checksum/keys: {{ list .Release.Namespace $name .Values.keys .Values.redis.url .Values.redis.bundled.enabled | toJson | sha256sum | quote }}
+        {{- with .Values.podAnnotations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+    spec:
+      serviceAccountName: {{ include "kvrouter.serviceAccount" . | quote }}
+      automountServiceAccountToken: {{ not (empty .Values.discovery.podSelector) }}
+      # A Service named kvrouter would otherwise set KVROUTER_PORT to tcp://...
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: {{ add .Values.shutdown.preStopSeconds .Values.shutdown.drainSeconds 10 }}
+      securityContext:
+        {{- toYaml .Values.podSecurityContext | nindent 8 }}
+      containers:
+        - name: router
+          image: {{ include "kvrouter.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [kvrouter]
+          args:
+            - serve
+            - --config=/etc/kvrouter/config.yaml
+            - {{ print "--host=" .Values.listen.host | quote }}
+            - --port={{ .Values.listen.port | int }}
+          env:
+            - {name: HF_HOME, value: /var/cache/kvrouter}
+            {{- range $variable, $key := dict "KVROUTER_ADMIN_KEY" "admin-key" "KVROUTER_API_KEY" "api-key" "KVROUTER_INGEST_KEY" "ingest-key" "KVROUTER_WORKER_KEY" "worker-key" "HF_TOKEN" "hf-token" }}
+            - name: {{ $variable }}
+              valueFrom:
+                secretKeyRef:
+                  name: {{ include "kvrouter.keysSecret" $ | quote }}
+                  key: {{ $key }}
+                  optional: {{ ne $key "admin-key" }}
+            {{- end }}
+            {{- if include "kvrouter.hasRedis" . }}
+            - name: KVROUTER_REDIS_URL
+              valueFrom:
+                secretKeyRef:
+                  name: {{ .Values.redis.existingSecret | default $name | quote }}
+                  key: redis-url
+            {{- end }}
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - {name: http, containerPort: {{ .Values.listen.port | int }}}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 90
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 3
+            timeoutSeconds: 3
+            failureThreshold: 3
+          # Patient, because a restart ends every stream and empties the index.
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          {{- if .Values.shutdown.preStopSeconds }}
+          lifecycle:
+            preStop:
+              exec:
+                command: [sleep, {{ .Values.shutdown.preStopSeconds | int | quote }}]
+          {{- end }}
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            {{- toYaml .Values.securityContext | nindent 12 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/kvrouter, readOnly: true}
+            - {name: tokenizers, mountPath: /var/cache/kvrouter}
+            - {name: tmp, mountPath: /tmp}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        - name: config
+          configMap: {name: {{ $name | quote }}}
+        - name: tokenizers
+          emptyDir: {sizeLimit: {{ .Values.tokenizerCache.sizeLimit | quote }}}
+        - name: tmp
+          emptyDir: {}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      affinity:
+        {{- if .Values.affinity }}
+        {{- toYaml .Values.affinity | nindent 8 }}
+        {{- else }}
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels:
+                    {{- include "kvrouter.selector" (list . "router") | nindent 20 }}
+        {{- end }}
+      {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "topologySpreadConstraints" "priorityClassName" }}
+      {{- with get $.Values $field }}
+      {{- dict $field . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}

@@ -1,0 +1,192 @@
+# Above 1, the replicas need Redis: see `redis`.
+replicaCount: 1
+
+image:
+  # No image is published. Build the Dockerfile, push it, and name it here.
+  repository: kvrouter
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Default: RELEASE-kvrouter, or just kvrouter for a release of that name.
+fullnameOverride: ""
+
+discovery:
+  # The engines' Pods, as for `kubectl get pods -l`. For example: app=vllm
+  podSelector: ""
+  # Where those Pods run. Default: the release's namespace.
+  namespace: ""
+  # Their HTTP port. A Pod's kvrouter.io/port annotation overrides it.
+  port: 8000
+  # Their ZeroMQ ports. Needed only before vLLM 0.32 and SGLang 0.5.16, which cannot name them.
+  eventsPort: null
+  replayPort: null
+  # NAME:PORT of a headless Service. It needs no Role, but sees no annotations.
+  dns: ""
+
+# Fixed workers: URLs, or objects as for POST /v1/workers. Their key goes in `keys.worker`.
+workers: []
+
+# The router's other settings, by their names in its configuration file. For example:
+#   policy: balanced
+#   tokenizer: Qwen/Qwen3-0.6B
+config:
+  log_format: json
+
+# These reach the router through a Secret.
+keys:
+  # Opens the dashboard and the worker routes. Default: generated once, and kept across upgrades.
+  admin: ""
+  # Clients' bearer key. Without one, whoever reaches the Service may send requests.
+  api: ""
+  # Guards pushed events. Without one, they need the admin key.
+  ingest: ""
+  # The engines' --api-key. Needs `api` too.
+  worker: ""
+  # For the tokenizers of gated models.
+  huggingFace: ""
+  # Your own Secret, in place of all the above. It must hold admin-key, and may hold api-key,
+  # ingest-key, worker-key and hf-token.
+  existingSecret: ""
+
+# Replicas share workers, load and snapshots through Redis. Choose at most one of the three.
+redis:
+  # An outside Redis, as redis://:PASSWORD@HOST:6379/0. Stored in the chart's Secret.
+  url: ""
+  # Or your own Secret, with that URL under the key redis-url.
+  existingSecret: ""
+  # Or one small Redis with a generated password and no disk.
+  bundled:
+    enabled: false
+    image: redis:8.2
+    # Keep it well below the memory limit.
+    maxMemory: 768mb
+    resources:
+      requests: {cpu: 50m, memory: 128Mi}
+      limits: {memory: 1Gi}
+    podSecurityContext:
+      runAsNonRoot: true
+      runAsUser: 999
+      runAsGroup: 999
+      seccompProfile: {type: RuntimeDefault}
+    nodeSelector: {}
+    tolerations: []
+
+# The Pod's grace period is the sum of these two, plus 10 seconds.
+shutdown:
+  # A terminating Pod serves on for this long, while Services and ingresses stop sending to it.
+  preStopSeconds: 10
+  # Then running streams have this long to finish.
+  drainSeconds: 120
+
+# Where the container listens. Use "::" in an IPv6 cluster.
+listen:
+  host: 0.0.0.0
+  port: 8080
+
+service:
+  type: ClusterIP
+  port: 8080
+  annotations: {}
+
+serviceAccount:
+  create: true
+  # Default: the release's full name. Required if `create` is false.
+  name: ""
+  annotations: {}
+
+rbac:
+  # A Role that reads Pods in the engines' namespace. Made only with `discovery.podSelector`.
+  create: true
+
+# The router uses one core. Its index may take half of the memory limit.
+resources:
+  requests: {cpu: 500m, memory: 1Gi}
+  limits: {memory: 2Gi}
+
+# Downloaded tokenizers live in an emptyDir of this size.
+tokenizerCache:
+  sizeLimit: 1Gi
+
+strategy:
+  type: RollingUpdate
+  # Ignored for Recreate.
+  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+# Replaces `replicaCount`, and needs Redis.
+autoscaling:
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 6
+  # Percent of the CPU request.
+  targetCPUUtilizationPercentage: 80
+
+ingress:
+  enabled: false
+  className: ""
+  # Turn off response buffering, and raise the read timeout and body limit, in your controller's way.
+  annotations: {}
+  host: ""
+  # "/" would also publish the dashboard, and /metrics, which takes no key.
+  paths: [/v1]
+  # Set it to serve TLS for `host`.
+  tlsSecretName: ""
+
+networkPolicy:
+  # Limits who reaches the router, and keeps the bundled Redis to the router.
+  enabled: false
+  # NetworkPolicy peers that may call the router; include Prometheus. Empty: anyone.
+  from: []
+  # Engines publish prompts' tokens on their event ports, to whoever connects. Name the engines'
+  # Pods here to close all but `openPorts` to everyone except the router and each other.
+  workers:
+    matchLabels: {}
+    # Default: `discovery.port`.
+    openPorts: []
+
+monitoring:
+  # These two need the Prometheus Operator. `labels` are those that your Prometheus selects by.
+  serviceMonitor:
+    enabled: false
+    interval: 15s
+    labels: {}
+  rules:
+    enabled: false
+    labels: {}
+    # KvrouterSlowFirstToken fires when the 95th percentile stays above this.
+    firstTokenSeconds: 10
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  seccompProfile: {type: RuntimeDefault}
+
+# For every container of the chart.
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+
+# The rest goes into the router's Pods as written.
+podAnnotations: {}
+podLabels: {}
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+nodeSelector: {}
+tolerations: []
+# Default: replicas prefer different nodes.
+affinity: {}
+topologySpreadConstraints: []
+priorityClassName: ""

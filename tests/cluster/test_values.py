@@ -1,0 +1,117 @@
+"""What the chart renders and refuses, with no cluster."""
+
+import json
+
+import pytest
+import yaml
+
+from tests.support.cluster import CHART, Refused, only, render, run
+
+pytestmark = pytest.mark.slow
+BUNDLED = {"redis": {"bundled": {"enabled": True}}}
+
+
+def config_of(objects):
+    return yaml.safe_load(only(objects, "ConfigMap")["data"]["config.yaml"])
+
+
+def pod_of(objects):
+    return only(objects, "Deployment", "demo-kvrouter")["spec"]["template"]
+
+
+def test_the_chart_lints_with_its_example():
+    assert "0 chart(s) failed" in run(
+        "helm", "lint", "--strict", CHART, "-f", CHART / "examples" / "vllm-values.yaml"
+    )
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"replicaCount": 2}, "More than one replica needs Redis"),
+        ({"autoscaling": {"enabled": True}}, "More than one replica needs Redis"),
+        ({"autoscaling": {"enabled": True, "minReplicas": 9}} | BUNDLED, "is above"),
+        ({"redis": {"url": "redis://r", "existingSecret": "s"}}, "only one of"),
+        ({"redis": {"url": "r:6379"}}, "redis.url"),
+        ({"keys": {"worker": "k"}}, "keys.worker needs keys.api"),
+        ({"keys": {"api": "k", "existingSecret": "s"}}, "Move them into that Secret"),
+        ({"workers": [{"url": "http://w", "api_key": "k"}]}, "Set keys.worker"),
+        ({"workers": ["http://user:k@w"]}, "Set keys.worker"),
+        ({"workers": [{"url": "http://w", "apiKey": "k"}]}, "apiKey"),
+        ({"config": {"admin_key": "k"}}, "Set keys.admin in place of config.admin_key"),
+        ({"config": {"redis_url": "redis://r"}}, "Set redis.url"),
+        ({"config": {"drain_seconds": 900}}, "Set shutdown.drainSeconds"),
+        ({"config": {"polcy": "overlap"}}, "polcy"),
+        ({"config": {"policy": "best"}}, "balanced"),
+        ({"replicas": 1}, "replicas"),
+        ({"listen": {"port": 99999}}, "listen.port"),
+        ({"serviceAccount": {"create": False}}, "needs serviceAccount.name"),
+        ({"podLabels": {"app.kubernetes.io/name": "x"}}, "podLabels may not set"),
+        ({"networkPolicy": {"workers": {"matchLabels": {"a": "b"}}}}, "protects nothing"),
+    ],
+)
+def test_values_that_would_not_work_are_refused(values, message):
+    with pytest.raises(Refused, match=message):
+        render(values)
+
+
+def test_keys_appear_only_in_the_secret():
+    keys = {name: f"s3cret-{name}" for name in ("admin", "api", "ingest", "worker", "huggingFace")}
+    objects = render({"keys": keys, "redis": {"url": "redis://:s3cret@r"}})
+    encoded = only(objects, "Secret")["data"].values()
+    others = json.dumps([o for o in objects if o["kind"] != "Secret"])
+    assert len(set(encoded)) == 6
+    assert not any(secret in others for secret in ["s3cret", *encoded])
+
+
+def test_own_secrets_replace_the_charts():
+    objects = render({"keys": {"existingSecret": "keys"}, "redis": {"existingSecret": "redis"}})
+    variables = pod_of(objects)["spec"]["containers"][0]["env"]
+    named = {v["valueFrom"]["secretKeyRef"]["name"] for v in variables if "valueFrom" in v}
+    assert named == {"keys", "redis"}
+    assert "Secret" not in {o["kind"] for o in objects}
+
+
+def test_settings_keep_their_types():
+    config = {"hold": False, "max_held": 0, "max_body_bytes": 1 << 27, "tokenize_seconds": 0.5}
+    rendered = config_of(render({"config": config}))
+    assert {name: repr(rendered[name]) for name in config} == {
+        name: repr(value) for name, value in config.items()
+    }
+
+
+def test_the_grace_period_covers_the_delay_and_the_streams():
+    objects = render({"shutdown": {"preStopSeconds": 7, "drainSeconds": 600}})
+    pod = pod_of(objects)["spec"]
+    assert pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"] == ["sleep", "7"]
+    assert config_of(objects)["drain_seconds"] == 600
+    assert pod["terminationGracePeriodSeconds"] > 607
+
+
+def test_without_pod_discovery_the_router_has_no_token_and_no_role():
+    objects = render({"discovery": {"dns": "engines:8000"}})
+    assert config_of(objects)["discover_dns"] == "engines:8000"
+    assert pod_of(objects)["spec"]["automountServiceAccountToken"] is False
+    assert "Role" not in {o["kind"] for o in objects}
+
+
+def test_the_autoscaler_owns_the_replica_count():
+    objects = render({"autoscaling": {"enabled": True}} | BUNDLED)
+    assert "replicas" not in only(objects, "Deployment", "demo-kvrouter")["spec"]
+
+
+def test_releases_that_share_a_redis_stay_apart():
+    values = {"redis": {"url": "redis://r"}}
+    places = [("a", "x"), ("a", "y"), ("b", "x")]
+    assert len({config_of(render(values, *place))["redis_prefix"] for place in places}) == 3
+
+
+def test_event_ports_are_open_only_to_the_router_and_the_engines():
+    objects = render(yaml.safe_load((CHART / "examples" / "vllm-values.yaml").read_text()))
+    policy = only(objects, "NetworkPolicy", "demo-kvrouter-workers.llm")["spec"]
+    engines = yaml.safe_load((CHART / "examples" / "vllm.yaml").read_text())["spec"]["selector"]
+    router = only(objects, "Deployment")["spec"]["selector"]
+    anyone, trusted = policy["ingress"]
+    assert policy["podSelector"] == engines
+    assert anyone == {"ports": [{"port": 8000}]}
+    assert [peer["podSelector"] for peer in trusted["from"]] == [router, engines]

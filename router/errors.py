@@ -1,5 +1,9 @@
 """Refusals that reach the caller. Each message says what to change."""
 
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 
 class RouterError(Exception):
     status = 500
@@ -24,6 +28,14 @@ class Forbidden(RouterError):
 
 class NotFound(RouterError):
     status, type = 404, "not_found_error"
+
+
+class WrongMethod(RouterError):
+    status, type = 405, "invalid_request_error"
+
+    def __init__(self, allowed: str) -> None:
+        super().__init__("method_not_allowed", f"This route takes {allowed}.")
+        self.allowed = allowed
 
 
 class Duplicate(RouterError):
@@ -53,3 +65,19 @@ class CannotStart(Exception):
 def quoted(text: str) -> str:
     """A caller's text, safe to put in a message."""
     return repr(text if len(text) <= 120 else text[:120] + "…")
+
+
+def explained(errors: Iterable[Mapping[str, Any]]) -> str:
+    """Pydantic's findings in one line, without the values: they may be keys or prompts."""
+    lines = []
+    for error in list(errors)[:5]:
+        path = [str(part)[:60] for part in error["loc"] if part != "body"]
+        # A union's branches appear in the path under their type names.
+        field = ".".join(part for part in path if not re.search(r"[\[\]]", part))
+        message = error["msg"].removeprefix("Value error, ")
+        if error["type"] == "extra_forbidden":
+            message = "there is no such field"
+        elif error["type"] == "json_invalid":
+            field, message = "", f"the body is not JSON: {error.get('ctx', {}).get('error', '')}"
+        lines.append(f"`{field}`: {message}." if field else f"{message[0].upper()}{message[1:]}.")
+    return " ".join(dict.fromkeys(lines))

@@ -12,7 +12,9 @@ PolicyName = Literal["balanced", "overlap", "round-robin", "least-loaded"]
 
 
 class RouterOptions(BaseModel):
-    workers: Annotated[list[WorkerSpec], NoDecode] = Field([], description="A worker's URL.")
+    workers: Annotated[list[WorkerSpec], NoDecode] = Field(
+        [], description="A worker's URL; repeat it for each."
+    )
     worker_key: SecretStr | None = Field(None, description="The workers' bearer key.")
     tokenizer: str | None = Field(
         None, description="A hub name or folder. Default: the one each worker names."
@@ -46,6 +48,11 @@ class RouterOptions(BaseModel):
     snapshot_seconds: float = Field(10.0, gt=0, description="Between a changing rank's snapshots.")
     snapshot_bytes_per_second: int = Field(16 << 20, gt=0, description="Snapshots' write budget.")
     startup_seconds: float = Field(30.0, ge=0, description="The longest wait before ready.")
+
+    prefix_refresh_seconds: float = Field(
+        30.0, gt=0, description="Between requests that keep a named prefix recently used."
+    )
+    lease_seconds: float = Field(30.0, gt=0, description="How long a prefill awaits its decode.")
 
     max_body_bytes: int = Field(64 << 20, gt=0, description="The largest body or event batch.")
     max_prompt_tokens: int = Field(4_000_000, gt=0, description="The longest prompt.")

@@ -2,9 +2,12 @@
 
 import asyncio
 import logging
+import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -16,6 +19,21 @@ async def repeat(step: Callable[[], Awaitable[object]], pause: float | Callable[
         except Exception:
             log.exception("A background step failed, and will be tried again")
         await asyncio.sleep(pause() if callable(pause) else pause)
+
+
+async def in_daemon_thread(work: Callable[[], T]) -> T:
+    """For a call that may hang, such as a download: the process can exit without it."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(work())
+            except Exception as error:  # noqa: BLE001  (raised again in the caller)
+                result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(result)
 
 
 class Tasks:

@@ -15,6 +15,8 @@ class Engine:
     tokenizes: bool = True
     """Whether it answers vLLM's /tokenize."""
     clear_drops_every_tier: bool = False
+    splits_by_nixl: bool = True
+    """Whether the proxy can drive its prefill and decode roles."""
     health_generates: bool = False
     """Whether /health runs the model, and so should be asked seldom."""
 
@@ -41,6 +43,7 @@ SGLANG = Engine(
     ),
     cached_tokens_fix="Start SGLang with --enable-cache-report.",
     clear_drops_every_tier=True,
+    splits_by_nixl=False,
     health_generates=True,
 )
 LLAMA_CPP = Engine("llama.cpp", "llamacpp", tokenizes=False)

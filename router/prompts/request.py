@@ -1,0 +1,78 @@
+"""From a request's body to the prompt that the index can score."""
+
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
+
+import msgspec
+from msgspec import Meta
+
+from indexer.packed import MAX_TOKEN, TOKEN_BYTES, pack_tokens
+from indexer.prompt import Media, Prompt
+from router.errors import BadInput, TooLarge
+from router.fleet.model import Model
+from router.prompts.reader import PromptReader, Reading
+from router.prompts.text import Text, objects_in
+
+Token = Annotated[int, Meta(ge=0, le=MAX_TOKEN)]
+_MEDIA_COVERAGE = 4  # items may overlap a little; more would only burn the event loop
+
+
+class Identity(NamedTuple):
+    """What, besides its tokens, decides which cached blocks a prompt can use."""
+
+    lora_name: str | None = None
+    cache_salt: str | None = None
+    media: Sequence[Media] = ()
+
+
+class Prompts:
+    def __init__(self, reader: PromptReader, max_tokens: int) -> None:
+        self.reader, self._max_tokens = reader, max_tokens
+
+    def of_tokens(self, tokens: bytes, identity: Identity, *, exact: bool = True) -> Prompt:
+        length = len(tokens) // TOKEN_BYTES
+        self.check_length(length)
+        if identity.media:
+            covered = sum(max(0, min(item.length, length - item.offset)) for item in identity.media)
+            if covered > _MEDIA_COVERAGE * length or len(identity.media) > max(length, 16):
+                raise BadInput("bad_media", "The `media` items overlap. Give each its own tokens.")
+        return Prompt(tokens, *identity, exact=exact)
+
+    def check_length(self, tokens: int) -> None:
+        if tokens > self._max_tokens:
+            raise TooLarge(
+                "prompt_too_long",
+                f"The prompt has {tokens} tokens; max_prompt_tokens is {self._max_tokens}.",
+            )
+
+    async def of_text(
+        self, route: str, model: Model, text: Text, identity: Identity, tokens: bytes | None = None
+    ) -> tuple[Prompt, Reading]:
+        """`tokens` are those already cut out of the body's `prompt`."""
+        if tokens is None and text.kind == "completion":
+            tokens = _settle_prompt(text)
+        elif tokens is None and not objects_in(text.body["messages"]):
+            text.tokenizable = False
+        if tokens is None:
+            reading = await self.reader.read(model, text, media_given=bool(identity.media))
+        else:
+            reading = Reading(text.truncated(tokens), "given")
+        self.reader.counts[route, reading.source] += 1
+        is_real = reading.source != "text"
+        identity = identity._replace(media=(identity.media or reading.media) if is_real else ())
+        return self.of_tokens(reading.tokens, identity, exact=text.exact and is_real), reading
+
+
+def _settle_prompt(text: Text) -> bytes | None:
+    """A prompt may be words or tokens, or a list of either. A list is routed by its first."""
+    prompt = text.body.get("prompt")
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        prompt = prompt[0]
+        text.body = text.body | {"prompt": prompt}
+    if isinstance(prompt, str):
+        return None
+    try:
+        return pack_tokens(msgspec.convert(prompt, list[Token]))
+    except msgspec.ValidationError:
+        text.tokenizable = False  # the engine will say what is wrong with it
+        return None

@@ -1,0 +1,83 @@
+"""Carries messages between replicas, off the path of any request."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+
+import msgspec
+
+from indexer.events.decode import DECODE_ERRORS
+from router.replicas.link import REDIS_ERRORS, Link
+from router.replicas.messages import Envelope, Message
+from router.state.records import StoreDown
+
+_MAX_UNSENT = 10_000
+_MESSAGES_PER_PUBLISH = 256
+_GATHER_SECONDS = 0.002
+_SILENCE_SECONDS = 5.0  # we hear our own heartbeat, so silence means a dead connection
+_envelopes = msgspec.msgpack.Decoder(Envelope)
+
+
+class Channel:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        # Channels ignore the database number, which users expect to keep fleets apart.
+        database = link.redis.connection_pool.connection_kwargs.get("db", 0)
+        self._name = link.key(f"replicas:{database}")
+        self._unsent: deque[Message] = deque()
+        self._has_unsent = asyncio.Event()
+        self.subscribed = asyncio.Event()
+        self.dropped = 0
+
+    def send(self, message: Message) -> None:
+        if len(self._unsent) >= _MAX_UNSENT:
+            self.dropped += 1
+            return
+        self._unsent.append(message)
+        self._has_unsent.set()
+
+    async def publish_for_ever(self) -> None:
+        while True:
+            await self._has_unsent.wait()
+            await self.flush()
+            await asyncio.sleep(_GATHER_SECONDS)
+
+    async def flush(self) -> None:
+        self._has_unsent.clear()
+        while self._unsent:
+            count = min(len(self._unsent), _MESSAGES_PER_PUBLISH)
+            envelope = Envelope(self._link.replica, [self._unsent.popleft() for _ in range(count)])
+            try:
+                await self._link.run(
+                    self._link.redis.publish(self._name, msgspec.msgpack.encode(envelope))
+                )
+            except StoreDown:
+                self.dropped += count + len(self._unsent)
+                self._unsent.clear()
+
+    async def listen(self, deliver: Callable[[str, Message], None]) -> None:
+        """Returns when the connection breaks."""
+        try:
+            async with self._link.redis.pubsub() as subscription:
+                await subscription.subscribe(self._name)
+                heard_at = time.monotonic()
+                while time.monotonic() - heard_at < _SILENCE_SECONDS:
+                    if received := await subscription.get_message(timeout=1.0):
+                        heard_at = time.monotonic()
+                        self.subscribed.set()
+                        if received["type"] == "message":
+                            self._open(received["data"], deliver)
+                        await asyncio.sleep(0)
+        except REDIS_ERRORS as error:
+            self._link.failed(error)
+
+    def _open(self, payload: bytes, deliver: Callable[[str, Message], None]) -> None:
+        try:
+            envelope = _envelopes.decode(payload)
+        except DECODE_ERRORS:
+            self.dropped += 1
+            return
+        if envelope.replica != self._link.replica:
+            for message in envelope.messages:
+                deliver(envelope.replica, message)

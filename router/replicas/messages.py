@@ -1,0 +1,58 @@
+"""What replicas tell each other. None of it is stored, and any of it may be lost."""
+
+from msgspec import Struct
+
+from router.ledger import Prediction
+
+
+class Charged(Struct, tag=True, array_like=True, gc=False):
+    worker: str
+    rank: int
+    seconds: float
+    prediction: Prediction | None
+
+
+class Opened(Struct, tag=True, array_like=True, gc=False):
+    id: str
+    worker: str
+    rank: int
+    tokens: int
+    seconds: float
+    watched: bool
+    started: bool
+    prediction: Prediction | None
+
+
+class Started(Struct, tag=True, array_like=True, gc=False):
+    id: str
+
+
+class Closed(Struct, tag=True, array_like=True, gc=False):
+    id: str
+    failed: bool
+
+
+class Listing(Struct, tag=True, array_like=True, gc=False):
+    """All of a replica's reservations: its heartbeat, and the cure for lost messages."""
+
+    reservations: list[Opened]
+
+
+class Responded(Struct, tag=True, array_like=True, gc=False):
+    response_id: str
+    worker: str
+
+
+class Stored(Struct, tag=True, array_like=True, gc=False):
+    """There is something new in Redis: a worker's pushed batch, or with no worker a record."""
+
+    worker: str | None = None
+    stamp: int = 0
+
+
+Message = Charged | Opened | Started | Closed | Listing | Responded | Stored
+
+
+class Envelope(Struct, array_like=True):
+    replica: str
+    messages: list[Message]

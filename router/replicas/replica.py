@@ -1,0 +1,123 @@
+"""Everything that this router does because it is one of several."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from indexer.events.model import Batch, Outcome
+from router.errors import Unavailable
+from router.fleet.fleet import Fleet
+from router.fleet.worker import Worker
+from router.ledger import Ledger
+from router.replicas.channel import Channel
+from router.replicas.link import Link
+from router.replicas.load import SharedLoad
+from router.replicas.messages import Listing, Message, Responded, Stored
+from router.replicas.pushes import SharedPushes
+from router.replicas.store import RedisStore
+from router.responses import ResponseHomes
+from router.state.records import Records, StoreDown
+from router.tasks import Tasks, repeat
+
+_BEAT_SECONDS = 1.0
+_UNCLAIMED_SECONDS = 600.0
+
+
+class Replica:
+    def __init__(
+        self, url: str, prefix: str, fleet: Fleet, ledger: Ledger, homes: ResponseHomes
+    ) -> None:
+        self._fleet, self._homes = fleet, homes
+        self.link = Link(url, prefix, ledger.replica)
+        self.store, self.channel = RedisStore(self.link), Channel(self.link)
+        self.load = ledger.peers = SharedLoad(fleet, ledger, self.channel.send)
+        homes.on_noted = lambda id, worker: self.channel.send(Responded(id, worker))
+        self._pushes, self._tasks = SharedPushes(self.link), Tasks()
+        self._records_changed, self._pushed = asyncio.Event(), asyncio.Event()
+        self._unread: dict[str, int] = {}
+        self._unclaimed_since: dict[str, float] = {}
+        self._is_restored: Callable[[Worker], bool] = lambda _: False
+
+    def start(self, records: Records, is_restored: Callable[[Worker], bool]) -> None:
+        self._is_restored = is_restored
+        records.on_written = lambda: self.channel.send(Stored())
+        self._tasks.start(self.channel.publish_for_ever())
+        self._tasks.start(repeat(partial(self.channel.listen, self._receive), 0.3))
+        self._tasks.start(repeat(self._beat, _BEAT_SECONDS))
+        self._tasks.start(repeat(partial(self._poll, records), _BEAT_SECONDS))
+        self._tasks.start(repeat(partial(self._sync_when_told, records), 0))
+        self._tasks.start(repeat(self._read_when_told, 0))
+
+    async def stop(self) -> None:
+        await self._tasks.close()
+        self.channel.send(Listing([]))
+        await self.channel.flush()
+
+    async def close(self) -> None:
+        if not self.link.error:
+            with suppress(StoreDown):
+                await self.link.resign()
+        await self.link.redis.aclose()
+
+    async def push(
+        self, worker: Worker, batch: Batch, seq: int | None, epoch: str | None
+    ) -> Outcome:
+        try:
+            outcome = await self._pushes.push(worker, batch, seq, epoch)
+        except StoreDown as error:
+            raise Unavailable(
+                "store_unavailable", f"The batch cannot be stored: {error}. Send it again."
+            ) from None
+        self.channel.send(Stored(worker.id, worker.streams.get(batch.rank or 0).position[0]))
+        return outcome
+
+    async def catch_up(self) -> None:
+        """Apply every pushed batch that Redis has. Raises `StoreDown`."""
+        heads, now = await self._pushes.heads(), time.monotonic()
+        for worker in list(self._fleet.workers.values()):
+            head = heads.pop(worker.identity, 0)
+            if head and self._is_restored(worker):
+                await self._pushes.catch_up(worker, head)
+        self._unclaimed_since = {name: self._unclaimed_since.get(name, now) for name in heads}
+        for identity, since in list(self._unclaimed_since.items()):
+            if self.link.leads and now - since > _UNCLAIMED_SECONDS:
+                await self._pushes.forget(identity)
+
+    def _receive(self, replica: str, message: Message) -> None:
+        match message:
+            case Responded(id, worker):
+                self._homes.note(id, worker, tell=False)
+            case Stored(None):
+                self._records_changed.set()
+            case Stored(str(worker), stamp):
+                if worker in self._fleet.workers:
+                    self._unread[worker] = stamp
+                    self._pushed.set()
+            case _:
+                self.load.receive(replica, message, time.monotonic())
+
+    async def _beat(self) -> None:
+        self.load.beat(time.monotonic())
+
+    async def _poll(self, records: Records) -> None:
+        """Messages make it prompt; this makes it certain."""
+        with suppress(StoreDown):
+            await self.link.try_to_lead()
+            await records.sync()
+            await self.catch_up()
+
+    async def _sync_when_told(self, records: Records) -> None:
+        await self._records_changed.wait()
+        self._records_changed.clear()
+        await records.refresh()
+
+    async def _read_when_told(self) -> None:
+        await self._pushed.wait()
+        self._pushed.clear()
+        unread, self._unread = self._unread, {}
+        with suppress(StoreDown):
+            for id, stamp in unread.items():
+                if (worker := self._fleet.workers.get(id)) and self._is_restored(worker):
+                    await self._pushes.catch_up(worker, stamp)

@@ -10,7 +10,7 @@ class Health:
     def __init__(self) -> None:
         self.up = False
         self.error: str | None = None
-        self.key_refused = False
+        self.key_refused = self.request_refused = False
         self.ejections = 0
         self._failed_checks = self._failed_requests = 0
         self._banned_until = 0.0
@@ -28,6 +28,7 @@ class Health:
 
     def request_succeeded(self) -> None:
         self._failed_requests, self._ban_seconds = 0, _FIRST_BAN_SECONDS
+        self.request_refused = False
 
     def request_failed(self, why: str, now: float, *, is_last: bool) -> None:
         """One request that breaks every engine must not take the last of them out as well."""

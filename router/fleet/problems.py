@@ -22,7 +22,7 @@ def problems_of(worker: Worker, now: float) -> list[Problem]:
 
 def _reach(worker: Worker) -> Iterator[Problem]:
     health = worker.health
-    if health.key_refused:
+    if health.key_refused or health.request_refused:
         yield Problem(
             "key_refused",
             "The worker refused the router's key (401 or 403). "

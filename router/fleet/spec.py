@@ -103,7 +103,7 @@ class WorkerSpec(WorkerFields):
     def _check_whole(self) -> Self:
         if not self.url and not (self.id and self.model):
             raise ValueError("a worker needs a `url`, or else both `id` and `model`")
-        events, replay = _by_rank(self.events), _by_rank(self.replay)
+        events, replay = by_rank(self.events), by_rank(self.replay)
         if any(endpoint.startswith("bind:") for endpoint in replay.values()):
             raise ValueError(
                 "the engine always binds its replay socket; drop `bind:` from `replay`"
@@ -131,7 +131,7 @@ class WorkerSpec(WorkerFields):
 
     def sources(self, probed: list[Source]) -> list[Source]:
         """Explicit endpoints win over those that the engine reports."""
-        events, replay = _by_rank(self.events), _by_rank(self.replay)
+        events, replay = by_rank(self.events), by_rank(self.replay)
         replay = {rank: with_host(endpoint, self.host) for rank, endpoint in replay.items()}
         if self.events is None:
             return [s._replace(replay=replay.get(s.rank or 0, s.replay)) for s in probed]
@@ -142,7 +142,7 @@ class WorkerSpec(WorkerFields):
         ]
 
 
-def _by_rank(endpoints: str | list[str | None] | None) -> dict[int, str]:
+def by_rank(endpoints: str | list[str | None] | None) -> dict[int, str]:
     listed = [endpoints] if isinstance(endpoints, str) else endpoints or []
     return {rank: endpoint for rank, endpoint in enumerate(listed) if endpoint}
 

@@ -1,0 +1,1 @@
+"""What the router did, and whether the engines agreed."""

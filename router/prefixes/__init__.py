@@ -1,0 +1,1 @@
+"""Named prefixes, kept warm on some workers (experimental)."""

@@ -1,0 +1,193 @@
+"""Keeps each named prefix on enough workers, by one-token requests that yield to real ones."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable
+
+import msgspec
+
+from indexer.lanes import NO_MATCH
+from router.errors import RouterError
+from router.fleet.client import CallFailed
+from router.fleet.fleet import Fleet
+from router.fleet.model import Model
+from router.fleet.worker import Target, Worker
+from router.holding import BACKED_UP_SECONDS
+from router.ledger import Ledger, Prediction
+from router.options import RouterOptions
+from router.prefixes.catalog import Attempt, Catalog, Prefix
+from router.prompts.request import Identity, Prompts
+from router.prompts.text import Text
+
+PAUSE_SECONDS = 0.25  # between requests, of which one is in flight at a time
+_REQUEST_SECONDS = 30.0
+_GATE_SECONDS = 30.0
+_AWAIT_EVENTS_SECONDS = 1.0
+_REREAD_SECONDS = 10.0
+_MAX_DOUBLINGS = 6
+
+
+class Warmer:
+    def __init__(
+        self,
+        fleet: Fleet,
+        catalog: Catalog,
+        prompts: Prompts,
+        ledger: Ledger,
+        options: RouterOptions,
+        may_send: Callable[[], bool],
+    ) -> None:
+        self._fleet, self._catalog, self._prompts = fleet, catalog, prompts
+        self._ledger, self._options, self._may_send = ledger, options, may_send
+        self._gated_since: dict[Worker, float] = {}
+        self.outcomes: Counter[str] = Counter()
+
+    def worker_joined(self, worker: Worker) -> None:
+        if any(prefix.spec.model in worker.names for prefix in self._catalog.prefixes.values()):
+            worker.warming, self._gated_since[worker] = True, time.monotonic()
+            for prefix in self._catalog.prefixes.values():
+                prefix.attempts.pop(worker.id, None)
+
+    def open_gates(self, now: float, still_needed: set[Worker] | None = None) -> None:
+        for worker, since in list(self._gated_since.items()):
+            is_warm = still_needed is not None and worker not in still_needed
+            if is_warm or now - since > _GATE_SECONDS:
+                worker.warming = False
+                del self._gated_since[worker]
+                self._fleet.changed()
+
+    def holders(self, prefix: Prefix) -> dict[Worker, Target]:
+        model, prompt = self._model(prefix), prefix.prompt
+        if model is None or prompt is None:
+            return {}
+        matches = model.matcher.match(prompt)
+        return {
+            target.worker: target
+            for target in model.targets
+            if target.worker.state in ("ready", "warming")
+            and (held := max(matches.get(target.index.id, NO_MATCH)))
+            and prompt.reusable - held < target.index.shape.block_size
+        }
+
+    async def step(self) -> None:
+        """Send at most one request: the most urgent."""
+        due: list[tuple[tuple[bool, bool, float], Prefix, Target]] = []
+        gated, needed = set(self._gated_since), set[Worker]()
+        for prefix in list(self._catalog.prefixes.values()):
+            await self.read(prefix)
+            now, holders = time.monotonic(), self.holders(prefix)
+            missing = self._missing(prefix, holders, now)
+            needed.update(t.worker for t in missing if not self._has_failed(prefix, t.worker))
+            for target in [*missing, *list(holders.values())[: prefix.spec.copies]]:
+                if self._is_due(prefix, target, target.worker in holders, now):
+                    last = prefix.attempts.get(target.worker.id, Attempt(0.0)).at
+                    due.append(
+                        (
+                            (not target.worker.warming, target.worker in holders, last),
+                            prefix,
+                            target,
+                        )
+                    )
+            await asyncio.sleep(0)
+        self.open_gates(time.monotonic(), needed | (self._gated_since.keys() - gated))
+        if due and self._may_send():
+            _, prefix, target = min(due, key=lambda entry: entry[0])
+            await self._warm(prefix, target)
+
+    async def read(self, prefix: Prefix) -> None:
+        model, spec, now = self._model(prefix), prefix.spec, time.monotonic()
+        is_settled = prefix.prompt and prefix.prompt.exact and not prefix.error
+        age = self._options.prefix_refresh_seconds if is_settled else _REREAD_SECONDS
+        if model is None or (prefix.read_at and now - prefix.read_at < age):
+            return
+        body, prefix.read_at = spec.as_request(), now
+        text = Text(body, len(msgspec.json.encode(body)))
+        identity = Identity(spec.lora_name or model.adapter, spec.cache_salt)
+        try:
+            prefix.prompt, _ = await self._prompts.of_text("prefixes", model, text, identity)
+        except RouterError as error:
+            prefix.error = str(error)
+            return
+        if prefix.prompt.reusable < model.shape.block_size:
+            prefix.error = f"It is shorter than one block of {model.shape.block_size} tokens."
+
+    def _model(self, prefix: Prefix) -> Model | None:
+        if prefix.spec.model not in self._fleet.names:
+            return None
+        return self._fleet.model_with_adapter(prefix.spec.model, prefix.spec.lora_name)
+
+    def _missing(self, prefix: Prefix, holders: dict[Worker, Target], now: float) -> list[Target]:
+        """Where the copies that it lacks should go."""
+        model, prompt = self._model(prefix), prefix.prompt
+        prefix.attempts = {id: a for id, a in prefix.attempts.items() if id in self._fleet.workers}
+        for worker in holders:
+            prefix.attempts.setdefault(worker.id, Attempt(now)).unconfirmed = 0
+        if model is None or prompt is None or len(holders) >= prefix.spec.copies:
+            return []
+        free = {
+            target.worker: target
+            for target in sorted(model.targets, key=lambda target: -target.load.requests)
+            if target.worker not in holders
+            and target.worker.client
+            and target.worker.state in ("ready", "warming")
+            and (target.worker.spec.role != "decode" or not model.prefillers)
+            and prompt.reusable >= target.index.shape.block_size
+        }
+
+        def preference(target: Target) -> tuple[bool, bool, bool, int, int]:
+            worker, attempt = target.worker, prefix.attempts.get(target.worker.id)
+            is_awaited = bool(attempt and attempt.unconfirmed)
+            named = sum(worker.id in other.attempts for other in self._catalog.prefixes.values())
+            failed = self._has_failed(prefix, worker)
+            return failed, not is_awaited, not worker.warming, worker.active_requests, named
+
+        return sorted(free.values(), key=preference)[: prefix.spec.copies - len(holders)]
+
+    def _has_failed(self, prefix: Prefix, worker: Worker) -> bool:
+        return worker.id in prefix.attempts and prefix.attempts[worker.id].unconfirmed > 1
+
+    def _is_due(self, prefix: Prefix, target: Target, holds: bool, now: float) -> bool:
+        load = target.load
+        if (
+            load.backlog(now) > BACKED_UP_SECONDS
+            or load.outside_waiting
+            or not target.worker.client
+        ):
+            return False
+        attempt = prefix.attempts.get(target.worker.id)
+        if attempt is None:
+            return True
+        # Touching a copy keeps it from eviction, and makes an idle vLLM own up to a cache reset.
+        if holds:
+            return now - attempt.at > self._options.prefix_refresh_seconds
+        return now - attempt.at > _AWAIT_EVENTS_SECONDS * (
+            1 << min(attempt.unconfirmed, _MAX_DOUBLINGS)
+        )
+
+    async def _warm(self, prefix: Prefix, target: Target) -> None:
+        worker, prompt = target.worker, prefix.prompt
+        if worker.removed or worker.client is None or prompt is None:
+            return
+        path = "/v1/chat/completions" if prefix.spec.messages else "/v1/completions"
+        pin = {"X-data-parallel-rank": str(target.rank)} if len(worker.targets) > 1 else {}
+        attempt = prefix.attempts.setdefault(worker.id, Attempt(0.0))
+        attempt.unconfirmed += 1
+        if target.index.healer and prompt.exact:
+            target.index.healer.note_routed(prompt, time.monotonic())
+        try:
+            await worker.client.call(path, prefix.spec.as_request(), _REQUEST_SECONDS, **pin)
+            prefix.error = None
+        except CallFailed as error:
+            prefix.error = f"Warming {worker.id} failed: {error}."
+        self.outcomes["failed" if prefix.error else "sent"] += 1
+        attempt.at = now = time.monotonic()
+        # Events say nothing of blocks that were cached before the router joined.
+        is_unheard = attempt.unconfirmed > 1 and target.index.healer is not None
+        is_confirmable = prompt.exact and worker.hears_events(target, now) and not is_unheard
+        if not (prefix.error or worker.removed or is_confirmable):
+            seconds = min(self._options.affinity_seconds, 2 * self._options.prefix_refresh_seconds)
+            prediction = Prediction(prompt.keys(target.index.shape), seconds, True)
+            prediction.enter(target, now)
+            if self._ledger.peers:
+                self._ledger.peers.charged(target, 0.0, prediction)

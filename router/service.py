@@ -1,0 +1,178 @@
+"""The router's parts, built once and wired together, and their start and stop."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from indexer.events.model import Batch, Outcome
+from indexer.index import BYTES_PER_BLOCK, Index
+from indexer.stream import TooManyRanks
+from indexer.subscriber import new_context
+from router.chooser import Chooser
+from router.dispatch import Dispatcher
+from router.errors import BadInput
+from router.evidence.journal import HISTORY_STEP_SECONDS, Journal
+from router.evidence.recorder import Recorder
+from router.fleet.client import new_http_session
+from router.fleet.crew import Crew
+from router.fleet.discovery import Found, discoveries
+from router.fleet.fleet import Fleet
+from router.fleet.roster import Roster
+from router.fleet.session import Surroundings
+from router.fleet.spec import WorkerSpec
+from router.fleet.worker import Worker
+from router.housekeeping import TICK_SECONDS, Housekeeping
+from router.ledger import Ledger
+from router.machine import memory_bytes
+from router.options import RouterOptions
+from router.prefixes.catalog import Catalog
+from router.prefixes.warmer import PAUSE_SECONDS, Warmer
+from router.prompts.reader import PromptReader
+from router.prompts.request import Prompts
+from router.responses import ResponseHomes
+from router.state.folder import Folder
+from router.state.records import Records, StoreDown
+from router.state.snapshots import Snapshots
+from router.tasks import Tasks, repeat
+
+if TYPE_CHECKING:
+    from router.replicas.replica import Replica
+
+log = logging.getLogger(__name__)
+_POLL_SECONDS = 0.02
+_LAST_SAVE_SECONDS = 20.0
+
+
+class Service:
+    """Build it on the running event loop, call `start`, and in the end `close`."""
+
+    def __init__(
+        self, options: RouterOptions, vet: Callable[[WorkerSpec], None] = lambda _: None
+    ) -> None:
+        self.options, self.ready = options, False
+        self.discoveries = discoveries(options)
+        self.index = Index(options.max_blocks or memory_bytes() // 2 // BYTES_PER_BLOCK)
+        self.fleet = Fleet(self.index, options.max_ranks)
+        self.ledger, self.journal = Ledger(self.fleet, options), Journal(self.fleet)
+        self.homes = ResponseHomes()
+        self.replica = self._join_replicas()
+        self.recorder = Recorder(options.record) if options.record else None
+        self.folder = Folder(options.state_dir) if options.state_dir else None
+        self.stores = [s for s in (self.replica and self.replica.store, self.folder) if s]
+        self.records, self.snapshots = Records(self.stores), Snapshots(self.fleet, self.stores)
+
+        chooser = Chooser(self.fleet, options.policy)
+        self.dispatcher = Dispatcher(chooser, self.ledger, self.journal, options)
+        self.prompts = Prompts(PromptReader(self.fleet, options), options.max_prompt_tokens)
+        self.catalog = Catalog(self.records)
+        self.warmer = Warmer(
+            self.fleet, self.catalog, self.prompts, self.ledger, options, self._may_warm
+        )
+        self.http, self._zmq, self._tasks = new_http_session(), new_context(), Tasks()
+        around = Surroundings(self.fleet, options, self._zmq, self.snapshots.restore, self._on_join)
+        self.crew = Crew(around, self.http, self.snapshots.retire)
+        self.roster = Roster(self.crew, self.records, vet)
+        self._housekeeping = Housekeeping(
+            chooser, self.ledger, self.dispatcher.queue, self.prompts.reader, self.warmer
+        )
+        self._unheard = {discovery.name for discovery in self.discoveries}
+
+    async def start(self) -> None:
+        """Returns with the stored workers known. `ready` follows when they have caught up."""
+        options, start = self.options, self._tasks.start
+        await self.records.refresh()
+        self.roster.publish("settings", [Found(spec, "") for spec in options.workers])
+        for discovery in self.discoveries:
+            start(repeat(partial(discovery.run, partial(self._publish, discovery.name)), 1.0))
+        if self.replica:
+            self.replica.start(self.records, self.crew.is_restored)
+        if self.recorder:
+            start(repeat(self.recorder.flush, 0.25))
+        if self.stores:
+            start(
+                repeat(
+                    partial(self.snapshots.save, options.snapshot_bytes_per_second),
+                    options.snapshot_seconds,
+                )
+            )
+        start(repeat(self._housekeeping.tick, TICK_SECONDS))
+        start(repeat(self._each_step, HISTORY_STEP_SECONDS))
+        start(repeat(self.warmer.step, PAUSE_SECONDS))
+        start(self._become_ready())
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        self.dispatcher.close()
+        self.crew.close()
+        if self.replica:
+            await self.replica.stop()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_SAVE_SECONDS):
+                await self.snapshots.save(None)
+        for part in (self.replica, self.recorder, self.prompts.reader, self.http):
+            if part:
+                await part.close()
+        if self.folder:
+            self.folder.close()
+        self._zmq.destroy(0)
+
+    async def push(self, id: str, batch: Batch, seq: int | None, epoch: str | None) -> Outcome:
+        while not self.crew.is_restored(worker := await self.roster.find(id)):
+            await self.crew.session(worker).restored.wait()
+        try:
+            if self.replica:
+                return await self.replica.push(worker, batch, seq, epoch)
+            return worker.streams.get(batch.rank or 0).push(batch, seq, epoch, time.monotonic())
+        except TooManyRanks as error:
+            raise BadInput("too_many_ranks", str(error)) from None
+
+    def _join_replicas(self) -> "Replica | None":
+        if self.options.redis_url is None:
+            return None
+        from router.replicas.replica import Replica  # a lone router need not load the client
+
+        url = self.options.redis_url.get_secret_value()
+        return Replica(url, self.options.redis_prefix, self.fleet, self.ledger, self.homes)
+
+    def _publish(self, source: str, found: list[Found]) -> None:
+        self.roster.publish(source, found)
+        self._unheard.discard(source)
+
+    def _on_join(self, worker: Worker) -> None:
+        self.prompts.reader.worker_joined(worker)
+        self.warmer.worker_joined(worker)
+
+    def _may_warm(self) -> bool:
+        leads = self.replica is None or self.replica.link.leads
+        return self.ready and leads and not self.dispatcher.queue.size
+
+    async def _each_step(self) -> None:
+        self.journal.advance()
+        if not self.replica:  # which syncs more often
+            await self.records.refresh()
+
+    async def _become_ready(self) -> None:
+        try:
+            async with asyncio.timeout(self.options.startup_seconds):
+                while not self._has_caught_up():
+                    await asyncio.sleep(_POLL_SECONDS)
+                if self.replica and not self.replica.link.error:
+                    with suppress(StoreDown):
+                        await self.replica.catch_up()
+                        await self.replica.channel.subscribed.wait()
+        except TimeoutError:
+            log.warning("Ready after startup_seconds, although not every worker has caught up")
+        self.ready = True
+
+    def _has_caught_up(self) -> bool:
+        shelf = self.prompts.reader.given_shelf
+        return (
+            (shelf is None or shelf.loading.done())
+            and not self._unheard
+            and all(session.tried.is_set() for session in self.crew.sessions.values())
+            and not any(f.catching_up for w in self.fleet.workers.values() for f in w.followers)
+        )

@@ -1,0 +1,1 @@
+"""The real router in front of simulated engines."""

@@ -1,0 +1,69 @@
+"""Which headers pass between a client and a worker."""
+
+import random
+
+from starlette.types import Scope
+
+from api.wire import Headers
+from router.decision import Decision
+
+_HOP_BY_HOP = frozenset(
+    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
+    b"transfer-encoding upgrade".split()
+)
+# Accept-Encoding goes so that the reply's usage can be read on the side.
+_NOT_FORWARDED = _HOP_BY_HOP | {b"host", b"content-length", b"expect", b"accept-encoding"}
+# These choose a rank, or an address that an engine's sidecar then connects to.
+_STEERING = (
+    b"x-kvrouter-",
+    b"x-data-parallel-",
+    b"x-prefiller-",
+    b"x-encoder-",
+    b"x-gateway-destination-",
+)
+_CREDENTIALS = (b"authorization", b"x-api-key")
+
+
+def forwardable(scope: Scope, drop_credentials: bool) -> dict[str, str]:
+    given: Headers = scope["headers"]
+    named = b",".join(value for name, value in given if name == b"connection").lower()
+    dropped = _NOT_FORWARDED.union(named.replace(b" ", b"").split(b","))
+    headers: dict[str, str] = {}
+    for name, value in given:
+        if name in dropped or name.replace(b"_", b"-").startswith(_STEERING):
+            continue
+        if not (drop_credentials and name in _CREDENTIALS):
+            key, text = name.decode("latin-1"), value.decode(errors="replace")
+            headers[key] = f"{headers[key]}, {text}" if key in headers else text
+    headers.setdefault("x-request-id", f"{random.getrandbits(128):032x}")
+    if "json" not in headers.get("content-type", ""):  # the body has proved to be JSON
+        headers["content-type"] = "application/json"
+    return headers
+
+
+def for_worker(forwarded: dict[str, str], decision: Decision) -> dict[str, str]:
+    headers, client = dict(forwarded), decision.target.worker.client
+    if client and client.key:
+        headers.pop("x-api-key", None)
+        headers["authorization"] = f"Bearer {client.key}"
+    if decision.pins_rank:
+        headers["x-data-parallel-rank"] = str(decision.target.rank)
+    return headers
+
+
+def for_client(replied: Headers, decision: Decision, request_id: str) -> list[tuple[bytes, bytes]]:
+    headers = [
+        (name, value)
+        for given, value in replied
+        if (name := given.lower()) not in _HOP_BY_HOP and not name.startswith(b"x-kvrouter-")
+    ]
+    if all(name != b"x-request-id" for name, _ in headers):
+        headers.append((b"x-request-id", request_id.encode()))
+    headers += [
+        (b"x-kvrouter-worker", decision.target.worker.header_id),
+        (b"x-kvrouter-overlap-tokens", b"%d" % (decision.prefill or decision).overlap_tokens),
+        (b"x-kvrouter-reason", decision.reason.encode()),
+    ]
+    if decision.prefill:
+        headers.append((b"x-kvrouter-prefill-worker", decision.prefill.target.worker.header_id))
+    return headers

@@ -1,0 +1,89 @@
+"""Reads a reply's usage and id from its bytes as they pass, however they are split."""
+
+import re
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from indexer.events.decode import DECODE_ERRORS
+from router.evidence.feedback import Usage
+
+# Quotes inside JSON strings are escaped, so a model's own words cannot match.
+_NAME = b'"usage"'
+_USAGE = re.compile(rb'"usage"\s*:\s*(\{(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\})')
+_ID = re.compile(rb'"id"\s*:\s*"([ !#-\[\]-~]{1,200})"')
+_LONGEST_USAGE_BYTES = 4096
+_ID_WITHIN_BYTES = 4096
+_Count = Annotated[int, Meta(ge=0, le=2**40)] | None
+
+
+class _Details(Struct):
+    cached_tokens: _Count = None
+
+
+class _Reported(Struct):
+    prompt_tokens: _Count = None
+    completion_tokens: _Count = None
+    prompt_tokens_details: _Details | None = None
+    input_tokens: _Count = None
+    output_tokens: _Count = None
+    input_tokens_details: _Details | None = None
+    cache_read_input_tokens: _Count = None
+    cache_creation_input_tokens: _Count = None
+
+    def as_usage(self) -> Usage:
+        details = self.prompt_tokens_details or self.input_tokens_details
+        cached = details.cached_tokens if details else self.cache_read_input_tokens
+        prompt = self.prompt_tokens or self.input_tokens
+        if prompt is not None:  # the Messages API counts cached tokens apart
+            prompt += (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
+        return Usage(prompt, cached, self.completion_tokens or self.output_tokens)
+
+
+_reports = msgspec.json.Decoder(_Reported)
+
+
+class UsageReader:
+    __slots__ = ("_carried", "events", "usage")
+
+    def __init__(self) -> None:
+        self.usage = Usage()
+        self.events = 0
+        self._carried = b""
+
+    def feed(self, chunk: bytes) -> None:
+        self.events += chunk.count(b"data:")
+        data, read_to = self._carried + chunk, 0
+        if _NAME in data:
+            for found in _USAGE.finditer(data):
+                self._note(found[1])
+                read_to = found.end()
+            unfinished = data.rfind(_NAME, max(read_to, len(data) - _LONGEST_USAGE_BYTES))
+            if unfinished >= 0:
+                self._carried = data[unfinished:]
+                return
+        self._carried = data[-len(_NAME) :]
+
+    def _note(self, text: bytes) -> None:
+        try:
+            new = _reports.decode(text).as_usage()
+        except DECODE_ERRORS:
+            return
+        self.usage = Usage(
+            *(old if n is None else n for old, n in zip(self.usage, new, strict=True))
+        )
+
+
+class IdReader:
+    def __init__(self) -> None:
+        self._head: bytes | None = b""
+
+    def feed(self, chunk: bytes) -> str | None:
+        """The reply's id, once."""
+        if self._head is None:
+            return None
+        head = self._head + chunk[:_ID_WITHIN_BYTES]
+        found = _ID.search(head)
+        self._head = None if found or len(head) >= _ID_WITHIN_BYTES else head
+        return found[1].decode() if found else None

@@ -1,0 +1,1 @@
+"""The HTTP routes, but for the proxy."""

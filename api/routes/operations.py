@@ -1,0 +1,83 @@
+"""Probes, metrics, the model list, and the data behind the dashboard."""
+
+import time
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from api.metrics import Metrics
+from api.routes.workers import worker_views
+from api.views import prefix_view
+from router.errors import Unavailable
+from router.evidence.journal import HISTORY_STEP_SECONDS
+from router.problems import router_problems
+from router.service import Service
+
+VERSION = version("kvrouter")
+
+
+def operation_routes(service: Service, metrics: Metrics) -> APIRouter:
+    routes, started = APIRouter(tags=["Operations"]), int(time.time())
+
+    @routes.get("/healthz")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @routes.get("/readyz")
+    async def readiness() -> dict[str, str]:
+        """200 once stored state is restored and caught up, or `startup_seconds` have passed."""
+        if not service.ready:
+            raise Unavailable("starting", "Still restoring and catching up. Ask again shortly.")
+        return {"status": "ready"}
+
+    @routes.get("/metrics", response_class=Response)
+    async def prometheus_metrics() -> Response:
+        return Response(await metrics.page(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    def card(name: str) -> dict[str, Any]:
+        model = service.fleet.model(name)
+        parent = model.base if model.adapter else None
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "kvrouter",
+            "parent": parent,
+        }
+
+    @routes.get("/v1/models", tags=["Proxy"])
+    async def list_models() -> dict[str, Any]:
+        """Every worker's models, aliases and adapters."""
+        return {"object": "list", "data": [card(name) for name in service.fleet.names]}
+
+    @routes.get("/v1/models/{name:path}", tags=["Proxy"])
+    async def get_model(name: str) -> dict[str, Any]:
+        return card(name)
+
+    # Left out of the schema: it serves this release's dashboard and `kvrouter status` only.
+    @routes.get("/dashboard/data", include_in_schema=False)
+    async def dashboard_data() -> dict[str, Any]:
+        journal, workers = service.journal, await worker_views(service)
+        return {
+            "version": VERSION,
+            "now": time.time(),
+            "ready": service.ready,
+            "policy": service.options.policy,
+            "models": service.fleet.names,
+            "replicas": 1 + (len(service.replica.load.heard_at) if service.replica else 0),
+            "held_requests": service.dispatcher.queue.size,
+            "blocks": service.index.blocks,
+            "max_blocks": service.index.max_blocks,
+            "problems": [problem._asdict() for problem in router_problems(service)],
+            "reasons": journal.reasons,
+            "history_step_seconds": HISTORY_STEP_SECONDS,
+            "history": list(journal.history),
+            "decisions": list(reversed(journal.latest)),
+            "shared_prefixes": journal.popular.largest(time.monotonic()),
+            "named_prefixes": [prefix_view(service, p) for p in service.catalog.prefixes.values()],
+            "workers": workers,
+        }
+
+    return routes

@@ -1,0 +1,61 @@
+"""`/v1/workers`."""
+
+import asyncio
+import time
+
+from fastapi import APIRouter, Response
+from pydantic import BaseModel
+
+from api.views import WorkerView, worker_view
+from router.errors import BadInput
+from router.fleet.spec import WorkerFields, WorkerSpec
+from router.service import Service
+
+_VIEWS_PER_TURN = 64
+
+
+class WorkerList(BaseModel):
+    workers: list[WorkerView]
+
+
+async def worker_views(service: Service) -> list[WorkerView]:
+    views = []
+    for number, worker in enumerate(list(service.fleet.workers.values()), 1):
+        if not worker.removed:
+            views.append(worker_view(worker, time.monotonic()))
+        if number % _VIEWS_PER_TURN == 0:
+            await asyncio.sleep(0)
+    return views
+
+
+def worker_routes(service: Service) -> APIRouter:
+    routes, roster = APIRouter(prefix="/v1/workers", tags=["Workers"]), service.roster
+
+    @routes.post("", status_code=201)
+    async def add_worker(spec: WorkerSpec) -> WorkerView:
+        """A live engine needs only `url`. A worker without one needs `id` and `model`."""
+        return worker_view(await roster.create(spec), time.monotonic())
+
+    @routes.get("")
+    async def list_workers() -> WorkerList:
+        return WorkerList(workers=await worker_views(service))
+
+    @routes.get("/{id:path}")
+    async def get_worker(id: str) -> WorkerView:
+        return worker_view(await roster.find(id), time.monotonic())
+
+    @routes.put("/{id:path}", responses={201: {"model": WorkerView, "description": "Created"}})
+    async def put_worker(id: str, fields: WorkerFields, response: Response) -> WorkerView:
+        """Creates or updates. Fields left out stay as they are; `null` clears one."""
+        if fields.id not in (None, id):
+            raise BadInput("bad_worker", "The body's `id` differs from the path's. Leave it out.")
+        changes = fields.model_dump(mode="json", exclude_unset=True)
+        worker, is_new = await roster.update(id, lambda _: changes)
+        response.status_code = 201 if is_new else 200
+        return worker_view(worker, time.monotonic())
+
+    @routes.delete("/{id:path}", status_code=204)
+    async def delete_worker(id: str) -> None:
+        await roster.delete(id)
+
+    return routes

@@ -1,0 +1,116 @@
+"""Runs the router in this process: listens, serves, and drains on SIGTERM."""
+
+import asyncio
+import errno
+import gc
+import logging
+import signal
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import NamedTuple
+
+import uvicorn
+
+from api.access import Access
+from api.front import Front
+from api.settings import Settings
+from router.errors import BadInput, CannotStart
+from router.fleet.spec import bracketed
+from router.machine import allow_many_files
+from router.service import Service
+
+log = logging.getLogger(__name__)
+_BACKLOG = 4096
+
+
+class Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are ours: uvicorn would raise them again before the last snapshot is saved."""
+        yield
+
+    def stop(self) -> None:
+        """A second call cuts the drain short."""
+        self.force_exit, self.should_exit = self.should_exit, True
+
+
+class Running(NamedTuple):
+    url: str
+    service: Service
+    server: Server
+    stopped: asyncio.Task[None]
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(
+            host.strip("[]"), port, type=socket.SOCK_STREAM
+        )[0]
+        both = family == socket.AF_INET6 and address[0] == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+    except (OSError, UnicodeError) as error:
+        cause = {
+            errno.EADDRINUSE: "the port is already in use. Free it, or give another --port",
+            errno.EACCES: "permission is denied. Give a --port above 1023",
+        }.get(getattr(error, "errno", 0), "--host must be an address or name of this machine")
+        raise CannotStart(f"Cannot listen on {host}:{port}: {cause}.") from None
+
+
+@asynccontextmanager
+async def running(settings: Settings) -> AsyncIterator[Running]:
+    access = Access(settings)
+    with listen(settings.host, settings.port) as listener:
+        service = Service(settings, access.vet_worker)
+        try:
+            await service.start()
+            _vet_known_workers(service, access)
+            server = Server(_configuration(Front(service, access), settings))
+            host, port = listener.getsockname()[:2]
+            stopped = asyncio.create_task(server.serve([listener]))
+            try:
+                yield Running(f"http://{bracketed(host)}:{port}", service, server, stopped)
+            finally:
+                server.should_exit = True
+                await stopped
+        finally:
+            await service.close()
+
+
+async def serve(settings: Settings) -> None:
+    allow_many_files()
+    async with running(settings) as router:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, router.server.stop)
+        gc.freeze()  # or each full collection walks every imported module, for tens of ms
+        log.info(
+            "Listening on %s; the dashboard is there, and the API's manual at /docs", router.url
+        )
+        await router.stopped
+    log.info("Stopped")
+
+
+def _vet_known_workers(service: Service, access: Access) -> None:
+    try:
+        for worker in service.fleet.workers.values():
+            access.vet_worker(worker.spec)
+    except BadInput as error:
+        raise CannotStart(str(error)) from None
+
+
+def _configuration(front: Front, settings: Settings) -> uvicorn.Config:
+    return uvicorn.Config(
+        front,
+        http="httptools",
+        ws="none",
+        interface="asgi3",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        date_header=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=settings.keep_alive_seconds,
+        timeout_graceful_shutdown=settings.drain_seconds,
+    )

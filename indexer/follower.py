@@ -54,6 +54,7 @@ class Follower:
         self._held: deque[_Message] = deque()
         self._held_bytes = 0
         self._replayed: dict[int, int] = {}
+        self._asked_again_for: int | None = None
         self._recovery: asyncio.Task[None] | None = None
         self._quiet_check: asyncio.Task[None] | None = None
         self._heard_at = time.monotonic()
@@ -139,8 +140,7 @@ class Follower:
     def _on_reconnect(self) -> None:
         """Batches may be lost, or this may be a new process. Only a replay can tell."""
         self._stop_replays()
-        self._held.clear()
-        self._held_bytes = 0
+        self._drop_held()
         if self.source.replay:
             self._recover(unverified=True)
         else:
@@ -162,6 +162,18 @@ class Follower:
 
     def _recover(self, unverified: bool) -> None:
         self._recovery = asyncio.create_task(self._catch_up(unverified))
+        self._recovery.add_done_callback(self._end_failed_recovery)
+
+    def _end_failed_recovery(self, task: asyncio.Task[None]) -> None:
+        """Otherwise live batches would be held for ever. The next one shows the gap again."""
+        if task is self._recovery and not task.cancelled():
+            self._recovery, self.replay_error = None, repr(task.exception())
+            self.stream.faults["replay_failed"] += 1
+            self._drop_held()
+
+    def _drop_held(self) -> None:
+        self._held.clear()
+        self._held_bytes = 0
 
     async def _check_quietly(self) -> None:
         await self._fetch(unverified=False)
@@ -202,7 +214,7 @@ class Follower:
         Return False to be called again.
         """
         known_seq, known = self.stream.last_seq, self.stream.fingerprint
-        replies = applied = 0
+        replies = 0
         batches = replay(self._context, self.source.replay or "", known_seq or 0, self._max_bytes)
         async with aclosing(batches):
             async for seq, payload in batches:
@@ -214,12 +226,12 @@ class Follower:
                 stream = self._stream_of(message)
                 if stream is None or seq < stream.next_seq:
                     continue
-                if applied and seq > stream.next_seq:  # the replay itself dropped some
+                if replies > 1 and seq > stream.next_seq != self._asked_again_for:
+                    self._asked_again_for = stream.next_seq  # the replay itself dropped it
                     return False
                 if unverified and replies == 1 and seq == stream.next_seq:
                     self._distrust()
                 self._apply_replayed(stream, message, now)
-                applied += 1
         is_gap = bool(self._held) and self._held[0].seq > self.stream.next_seq
         if not replies and known_seq is not None and not is_gap:
             self._restart(time.monotonic())

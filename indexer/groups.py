@@ -7,9 +7,11 @@ some blocks, so they are kept by engine hash and consulted through the spine's n
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from indexer.events.model import Stored, Tier
+from indexer.events.model import Shape, Stored, Tier
 from indexer.kernel import BlockTable, last_covered
+from indexer.lanes import EXPECTED, Match
 from indexer.packed import HASH_BYTES, pack_hashes
+from indexer.prompt import Prompt
 
 MAX_GROUPS = 256
 _FULL_ATTENTION = frozenset([None, "full_attention", "mla_attention", "sink_full_attention"])
@@ -63,6 +65,11 @@ class CacheGroups:
         """A model with no full attention takes its keys from a windowed group."""
         return self.spine in self.side
 
+    def offer_stand_in(self, event: Stored) -> None:
+        """A group that needs no blocks would allow any hit, so it cannot stand in."""
+        if self.spine is None and event.dense and self.side[event.group].needed:
+            self.spine = event.group
+
     def add_side(self, event: Stored) -> None:
         self.side[event.group] = SideGroup(event.block_size, _blocks_needed(event))
 
@@ -75,6 +82,13 @@ class CacheGroups:
     def clear(self, tier: Tier) -> None:
         for group in self.side.values():
             group.tiers.pop(tier, None)
+
+    def refine(self, prompt: Prompt, shape: Shape, found: Match) -> Match:
+        """Cut a walk's answer down to what every cache group allows."""
+        size, keys = shape.block_size, prompt.keys(shape)
+        limits = [prompt.reusable] * len(Tier) if self.spine_is_stand_in else found
+        gpu, cpu, disk = (size * self.hit_blocks(keys, limits[t] // size, size, t) for t in Tier)
+        return gpu, cpu, disk, max(gpu, found[EXPECTED] if found[EXPECTED] > found[0] else 0)
 
     def hit_blocks(self, keys: bytes, blocks: int, block_size: int, slowest: Tier) -> int:
         """The longest prefix of at most `blocks` that satisfies every side group."""

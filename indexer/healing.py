@@ -95,6 +95,9 @@ class Healer:
             self._forget(parent)
 
     def _anchor(self, parent: int, event: Stored, prompts: list[Prompt]) -> None:
+        if parent in self._ancestries:  # found before; what waits below it is another tier's
+            self._infer_below(parent)
+            return
         shape = Shape(event.block_size, event.lookahead)
         found = {
             hashes_between(prompt.keys(shape), 0, depth): prompt.salt.hash

@@ -25,16 +25,20 @@ NO_SALT = Salt()
 ROOT = Parent(None, 0)
 
 
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")  # JSON can spell half a surrogate pair
+
+
 def read_salt(text: str | None) -> Salt:
     name = text and text.removeprefix(SALT_TAG)
     if not name:
         return NO_SALT
     digest = multimodal_hash(name)
-    return Salt(xxh3(name.encode(), 1)) if digest is None else Salt(0, digest)
+    return Salt(xxh3(_utf8(name), 1)) if digest is None else Salt(0, digest)
 
 
 def seed_of(lora_name: str | None, salt_hash: int) -> int:
-    return (_BASE_SEED + salt_hash + (xxh3(lora_name.encode()) if lora_name else 0)) & U64_MASK
+    return (_BASE_SEED + salt_hash + (xxh3(_utf8(lora_name)) if lora_name else 0)) & U64_MASK
 
 
 def media_hash(identifier: str | bytes, lora_name: str | None) -> int:
@@ -43,7 +47,7 @@ def media_hash(identifier: str | bytes, lora_name: str | None) -> int:
     if lora_name:  # an adapter on the vision tower prefixes its name, in events only
         identifier = identifier.removeprefix(f"{lora_name}:")
     digest = multimodal_hash(identifier)
-    return xxh3(identifier.encode()) if digest is None else digest
+    return xxh3(_utf8(identifier)) if digest is None else digest
 
 
 def pack_media(by_block: dict[int, list[int]]) -> dict[int, bytes]:

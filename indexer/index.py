@@ -9,7 +9,7 @@ from indexer.prompt import Prompt
 from indexer.rank import EngineTraits, RankIndex
 
 BYTES_PER_BLOCK = 100
-"""What to budget for a block: salted and hybrid ones need a third table."""
+"""What to budget for a block, with room for the extra table of salted and of hybrid ones."""
 
 
 class Index:
@@ -43,20 +43,27 @@ class Index:
         self.layout += 1
 
     def apply(self, rank: RankIndex, events: Sequence[Event], now: float) -> Outcome:
+        entries = self.lanes.radix.entries
         outcome = rank.apply(events, now)
+        # Freeing keeps ahead of storing, so that a flood cannot pile up dropped tables.
+        self.lanes.sweep(2 * (self.lanes.radix.entries - entries))
         self.recount(rank, now)
         return outcome
 
     def recount(self, rank: RankIndex, now: float) -> None:
         """Call after a rank has changed."""
         self._count(rank)
-        while self.blocks > self.max_blocks:
-            self._shed(now)
+        self._keep_within_limit(now)
 
     def expire(self, now: float) -> None:
         for rank in self.ranks.values():
             rank.expire(now)
             self._count(rank)
+        self._keep_within_limit(now)
+
+    def _keep_within_limit(self, now: float) -> None:
+        while self.blocks > self.max_blocks:
+            self._shed(now)
 
     def _count(self, rank: RankIndex) -> None:
         entries = rank.entries
@@ -89,6 +96,7 @@ class Matcher:
         self._walk = index.lanes.radix.walk
         self._hybrids = [rank for rank in ranks if rank.groups.side]
         self.shapes = sorted({rank.shape for rank in ranks})
+        self._ids = {shape: {r.id for r in ranks if r.shape == shape} for shape in self.shapes}
 
     def match(self, prompt: Prompt) -> dict[int, Match]:
         """By rank id. Ranks that hold nothing may be absent, and other ranks present."""
@@ -96,7 +104,10 @@ class Matcher:
         for shape in self.shapes:
             size = shape.block_size
             found = self._walk(prompt.keys(shape), prompt.reusable // size, size)
-            matches = found | matches if matches else found
+            if len(self.shapes) == 1:
+                matches = found
+            else:  # a rank may have predictions from before its block size was learnt
+                matches.update({id: found[id] for id in self._ids[shape].intersection(found)})
         for rank in self._hybrids:
             if rank.id in matches or rank.groups.spine_is_stand_in:
                 matches[rank.id] = rank.refine(prompt, matches.get(rank.id, NO_MATCH))

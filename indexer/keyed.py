@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from indexer.events.model import Event, Stored
+from indexer.events.model import Event, Stored, Tier, tier_of
 from indexer.identity import Parent, key_event
 from indexer.packed import hashes_in
 from indexer.rank import RankIndex
@@ -12,6 +12,7 @@ from indexer.rank import RankIndex
 
 def as_keys(events: Sequence[Event], rank: RankIndex) -> list[Event]:
     """Leaves the rank unchanged. A parent may be in it, or earlier among the events."""
+    parents = {event.parent for event in events if isinstance(event, Stored)}
     earlier: dict[tuple[int, int | None], Parent] = {}
     rewritten: list[Event] = []
     for event in events:
@@ -20,8 +21,11 @@ def as_keys(events: Sequence[Event], rank: RankIndex) -> list[Event]:
             parent = earlier.get((size, event.parent)) or rank.spine.parent(event.parent)
             if event.dense and parent:
                 keys, salt_hash = key_event(event, parent)
+                # Offload events leave out salts, so they only name what nothing else has.
+                on_gpu = tier_of(event.medium) is Tier.GPU
                 for name, key in zip(hashes_in(event.hashes), hashes_in(keys), strict=True):
-                    earlier.setdefault((size, name), Parent(key, salt_hash))
+                    if name in parents and (on_gpu or not rank.spine.parent(name)):
+                        earlier.setdefault((size, name), Parent(key, salt_hash))
             event = replace(
                 event, tokens=b"", extra_keys=None, cache_salt=None, keys=keys, salt_hash=salt_hash
             )

@@ -13,7 +13,8 @@ NO_MATCH: Match = (0, 0, 0, 0)
 EXPECTED = 3
 
 _VIEWS = {Tier.GPU: 0b1111, Tier.CPU: 0b0110, Tier.DISK: 0b0100, None: 0b1000}
-_SWEEP_STEP = 20_000  # about a millisecond
+SWEEP_STEP = 20_000  # a millisecond or two
+_FREED_AT_ONCE = 1_000  # little, since a worker's ranks and tiers may all close in one step
 
 
 class Lanes:
@@ -25,12 +26,22 @@ class Lanes:
         """A tier's table, or with no tier one for blocks that no event has confirmed."""
         return BlockTable(self.radix, owner, _VIEWS[tier])
 
-    def close(self, table: BlockTable) -> None:
-        if not table.sweep(_SWEEP_STEP):
-            self._closed.append(table)
+    def open_hidden(self, owner: int) -> BlockTable:
+        """A table that no walk sees. The radix keeps the salts of its keys."""
+        return BlockTable(self.radix, owner, 0)
 
-    def sweep(self) -> bool:
+    def close(self, table: BlockTable) -> None:
+        if len(table) > _FREED_AT_ONCE:
+            table.close()
+            self._closed.append(table)
+        else:
+            table.sweep(_FREED_AT_ONCE + 1)
+
+    def sweep(self, blocks: int = SWEEP_STEP) -> bool:
         """Free some more. Return whether any is left."""
-        if self._closed and self._closed[0].sweep(_SWEEP_STEP):
-            self._closed.popleft()
+        while self._closed and blocks > 0:
+            entries = self.radix.entries
+            if self._closed[0].sweep(blocks):
+                self._closed.popleft()
+            blocks -= entries - self.radix.entries
         return bool(self._closed)

@@ -4,6 +4,8 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import islice
 
+import msgspec
+
 from indexer.events.model import Stored, Tier
 from indexer.kernel import BlockTable
 from indexer.packed import hashes_in, pack_hashes
@@ -13,7 +15,9 @@ _EVENT_OVERHEAD_BYTES = 500
 
 
 def _weight(event: Stored) -> int:
-    return len(event.tokens) + 8 * len(event.hashes) + _EVENT_OVERHEAD_BYTES
+    texts = (event.extra_keys, event.lora_name, event.cache_salt, event.kind)
+    arrays = len(event.tokens) + len(event.wire_hashes) + 8 * len(event.hashes)
+    return arrays + len(msgspec.msgpack.encode(texts)) + _EVENT_OVERHEAD_BYTES
 
 
 class Orphans:

@@ -68,6 +68,6 @@ class Prompt:
         for item in self.media:
             digest = media_hash(item.id, self.lora_name)
             end = min(item.offset + item.length, self.length)
-            for block in range(item.offset // block_size, -(-end // block_size)):
+            for block in range(max(0, item.offset) // block_size, -(-end // block_size)):
                 by_block.setdefault(block, []).append(digest)
         return pack_media(by_block)

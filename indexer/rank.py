@@ -17,7 +17,7 @@ from indexer.events.model import (
 from indexer.groups import MAX_GROUPS, CacheGroups, is_full_attention
 from indexer.healing import Healer
 from indexer.identity import key_event
-from indexer.lanes import EXPECTED, Lanes, Match
+from indexer.lanes import Lanes, Match
 from indexer.orphans import keys_of_survivors
 from indexer.packed import HASH_BYTES, hashes_between
 from indexer.predictions import Predictions
@@ -28,7 +28,7 @@ from indexer.turnover import Turnover
 DEFAULT_SHAPE = Shape(16)
 STORE_ONLY_SECONDS = 3600.0
 _STORE_ONLY_MEDIUM = "cpu"  # in this spelling it comes from connectors that announce no removals
-_RECENT_STORES = 64
+_RECENT_STORES = 128
 
 
 @dataclass(slots=True)
@@ -56,8 +56,9 @@ class RankIndex:
         self.applied = 0
         self.skipped: Counter[str] = Counter()
         self.revision = 0  # rises with every change
+        self.store_only_since: float | None = None
+        # Each as its revision and its first key.
         self._recent_stores: deque[tuple[int, bytes]] = deque(maxlen=_RECENT_STORES)
-        self._store_only_since: float | None = None
 
     @property
     def shape(self) -> Shape:
@@ -92,14 +93,7 @@ class RankIndex:
         return Outcome(applied, skipped)
 
     def refine(self, prompt: Prompt, found: Match) -> Match:
-        """Cut a walk's answer down to what every cache group allows."""
-        size, keys = self.shape.block_size, prompt.keys(self.shape)
-        gpu, cpu, disk = (
-            size * self.groups.hit_blocks(keys, tokens // size, size, tier)
-            for tier in Tier
-            for tokens in [prompt.reusable if self.groups.spine_is_stand_in else found[tier]]
-        )
-        return gpu, cpu, disk, max(gpu, found[EXPECTED] if found[EXPECTED] > found[0] else 0)
+        return self.groups.refine(prompt, self.shape, found)
 
     def start_healing(self) -> Healer:
         """From now on parents may be unknown, so routed prompts are worth keeping."""
@@ -119,7 +113,7 @@ class RankIndex:
             return
         # The request has recomputed these blocks. If their event is in, one copy is real.
         stores = self._recent_stores
-        restored = any(at > revision and keys[-HASH_BYTES:] in stored for at, stored in stores)
+        restored = any(at > revision and keys.startswith(first) for at, first in stores)
         out_of_sight = len(stores) == _RECENT_STORES and stores[0][0] > revision
         for tier, table in self.spine.tiers.items():
             table.cap_copies(keys, 1 if restored or (out_of_sight and tier is Tier.GPU) else 0)
@@ -131,7 +125,7 @@ class RankIndex:
         self.predictions.expire(now)
         if self.healer:
             self.healer.expire(now)
-        since = self._store_only_since
+        since = self.store_only_since
         if since is not None and now - since > STORE_ONLY_SECONDS:
             self.clear_tier(Tier.CPU)
 
@@ -147,14 +141,14 @@ class RankIndex:
             self.turnover = Turnover()
             self.stop_healing()
         elif tier is Tier.CPU:
-            self._store_only_since = None
+            self.store_only_since = None
 
     def reset(self) -> None:
         """Forget every block, and the layout too: a new engine process may have another."""
         self.revision += 1
         self.spine.close()
         self.spine, self.groups = Spine(self._lanes, self.id), CacheGroups()
-        self.turnover, self._store_only_since = Turnover(), None
+        self.turnover, self.store_only_since = Turnover(), None
         self.stop_healing()
         self._on_relayout()
 
@@ -187,7 +181,7 @@ class RankIndex:
             if len(self.spine.tiers) > 1 or groups.spine_is_stand_in:
                 self.spine.remember(event.hashes)
         elif tier is Tier.CPU:
-            self._store_only_since = None
+            self.store_only_since = None
         table.remove(event.hashes)
         if self.healer:
             self.healer.remove(event.hashes, tier)
@@ -205,8 +199,7 @@ class RankIndex:
             return reason
         if event.group in groups.side:
             groups.side[event.group].store(event, tier, self.traits.counts_copies)
-            if groups.spine is None and event.dense:
-                groups.spine = event.group
+            groups.offer_stand_in(event)
             if event.group != groups.spine or not (event.dense or tier is not Tier.GPU):
                 return None
         if tier is not Tier.GPU:
@@ -233,6 +226,8 @@ class RankIndex:
         return None
 
     def _restart_spine(self, shape: Shape) -> None:
+        if shape != self.shape:
+            self.predictions.clear()
         self.spine.close()
         self.spine = Spine(self._lanes, self.id)
         self.relayout(shape)
@@ -242,16 +237,23 @@ class RankIndex:
             self.open_tier(tier)
         if event.medium == "CPU_PINNED":  # only SGLang spells it so
             self.traits.clear_drops_every_tier = True
-        elif event.medium == _STORE_ONLY_MEDIUM and self._store_only_since is None:
-            self._store_only_since = now
+        elif event.medium == _STORE_ONLY_MEDIUM and self.store_only_since is None:
+            self.store_only_since = now
 
     def _store_known(self, event: Stored, tier: Tier) -> bool:
         known = list(self.spine.resolve(event.hashes))
-        if event.dense and sum(len(hashes) for hashes, _ in known) < len(event.hashes):
+        is_partial = sum(len(hashes) for hashes, _ in known) < len(event.hashes)
+        if event.dense and is_partial and (not known or self._tokens_give(event, known[0][1])):
             return False
         for hashes, keys in known:
             self.spine.tiers[tier].add(hashes, keys, 0, self.traits.counts_copies)
         return bool(known)
+
+    def _tokens_give(self, event: Stored, known_keys: bytes) -> bool:
+        """They do not where the event has left out a salt or an image."""
+        parent = self.spine.parent(event.parent)
+        keys = event.keys or (key_event(event, parent)[0] if parent else b"")
+        return known_keys[:HASH_BYTES] in keys
 
     def _store_by_tokens(self, event: Stored, tier: Tier, now: float) -> str | None:
         if not event.dense:
@@ -284,7 +286,8 @@ class RankIndex:
         self.spine.tiers[tier].add(hashes, keys, salt_hash, self.traits.counts_copies)
         if tier is Tier.GPU:
             self.turnover.note_stored(len(keys) // HASH_BYTES, now)
-            self._recent_stores.append((self.revision, keys))
+            if keys:
+                self._recent_stores.append((self.revision, keys[:HASH_BYTES]))
             self.predictions.confirm(keys)
             if self.traits.on_stored and hashes is event.hashes:
                 self.traits.on_stored(event, keys)

@@ -1,6 +1,7 @@
-"""One rank's index as bytes. docs/state.md describes the format; every release must read it."""
+"""One rank's index as bytes. docs/index.md describes the format; every release must read it."""
 
 import struct
+import time
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
@@ -11,16 +12,17 @@ from indexer.events.decode import DECODE_ERRORS
 from indexer.events.model import Shape, Tier
 from indexer.groups import MAX_GROUPS, SideGroup
 from indexer.kernel import RECORD_BYTES, BlockTable, xxh3
+from indexer.rank import RankIndex
 from indexer.stream import Stream
 
 MAGIC = b"KVROUTER"
 VERSION = 1
 _PREAMBLE = struct.Struct("<8sI")
 _FRAME = struct.Struct("<IQ")  # the payload's length and checksum
-_RECORDS_PER_FRAME = 16_384  # a millisecond or two to load
+_RECORDS_PER_FRAME = 16_384  # a few milliseconds to load
 
 _Size = Annotated[int, Meta(ge=1, lt=2**31)]
-_Count = Annotated[int, Meta(ge=0, lt=2**63)]
+_Count = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
 class BadSnapshot(ValueError):
@@ -50,11 +52,13 @@ class Header(Struct):
     spine_group: int | None
     side_groups: Annotated[list[_Group], Meta(max_length=MAX_GROUPS)]
     tables: list[_Table]
+    store_only_seconds: Annotated[float, Meta(ge=0)] | None = None
+    clear_drops_every_tier: bool = False
 
 
 def capture(stream: Stream, engine_started_at: float | None) -> Iterator[bytes]:
     """Copy the rank as it is now. The chunks are framed as they are drawn, later."""
-    rank = stream.rank
+    rank, since = stream.rank, stream.rank.store_only_since
     tables: list[tuple[int | None, Tier, BlockTable]] = [
         (number, tier, table)
         for number, group in rank.groups.side.items()
@@ -72,6 +76,8 @@ def capture(stream: Stream, engine_started_at: float | None) -> Iterator[bytes]:
         rank.groups.spine,
         [_Group(number, g.block_size, g.needed) for number, g in rank.groups.side.items()],
         [_Table(number, tier, len(table)) for number, tier, table in tables],
+        None if since is None else max(0.0, time.monotonic() - since),
+        rank.traits.clear_drops_every_tier,
     )
     return _frames(header, [piece for _, _, table in tables for piece in table.export()])
 
@@ -156,15 +162,43 @@ class Snapshot:
         self.header, self._frames = header, frames
 
     def load_into(self, stream: Stream) -> Iterator[None]:
-        """Yields between short steps. No event may be applied to the stream meanwhile."""
-        header, rank = self.header, stream.rank
+        """Yields between short steps. No event may be applied to the stream meanwhile.
+
+        A load that is abandoned leaves the rank empty. One whose rank is dropped or shed ends early.
+        """
+        rank = stream.rank
         rank.reset()
+        spine, is_whole = rank.spine, False
+        try:
+            for _ in self._load_tables(rank):
+                tables = dict(spine.tiers)
+                yield
+                if spine.closed or tables != spine.tiers:
+                    return
+            is_whole = True
+        finally:
+            if not is_whole and not spine.closed:
+                rank.reset()
+                rank.start_healing()
+        header, now = self.header, time.monotonic()
+        stream.last_seq = stream.last_live_seq = header.last_seq
+        stream.fingerprint, stream.epoch = header.fingerprint, header.epoch
+        stream.position = header.position
+        if header.store_only_seconds is not None:
+            rank.store_only_since = now - header.store_only_seconds
+        rank.traits.clear_drops_every_tier |= header.clear_drops_every_tier
+        rank.start_healing()
+        stream.recount(now)
+
+    def _load_tables(self, rank: RankIndex) -> Iterator[None]:
+        header = self.header
         rank.groups.spine = header.spine_group
         rank.groups.side = {g.group: SideGroup(g.block_size, g.needed) for g in header.side_groups}
         rank.relayout(Shape(header.block_size, header.lookahead) if header.block_size else None)
+        for tier in {entry.tier for entry in header.tables if entry.side_group is None}:
+            rank.open_tier(tier)
         for entry, frames in zip(header.tables, self._frames, strict=True):
             if entry.side_group is None:
-                rank.open_tier(entry.tier)
                 table = rank.spine.tiers[entry.tier]
             else:
                 table = rank.groups.side[entry.side_group].table(entry.tier)
@@ -172,7 +206,3 @@ class Snapshot:
             for frame in frames:
                 table.load(frame)
                 yield
-        stream.last_seq = stream.last_live_seq = header.last_seq
-        stream.fingerprint, stream.epoch = header.fingerprint, header.epoch
-        stream.position = header.position
-        rank.start_healing()

@@ -14,7 +14,8 @@ class Spine:
     def __init__(self, lanes: Lanes, owner: int) -> None:
         self._lanes, self._owner = lanes, owner
         self.tiers = {Tier.GPU: lanes.open(owner, Tier.GPU)}
-        self._evicted = [BlockTable(), BlockTable()]
+        self._evicted: list[BlockTable] = []  # the newer generation first
+        self.closed = False
 
     @property
     def blocks(self) -> int:
@@ -27,14 +28,17 @@ class Spine:
         self.tiers[tier] = self._lanes.open(self._owner, tier)
 
     def close(self) -> None:
-        for table in self.tiers.values():
+        self.closed = True
+        for table in (*self.tiers.values(), *self._evicted):
             self._lanes.close(table)
 
     def remember(self, hashes: bytes) -> None:
         """Keep the keys of blocks about to leave the GPU: their offload may be announced later."""
         found, keys, _ = self.tiers[Tier.GPU].lookup(hashes)
-        if len(self._evicted[0]) > _EVICTED_PER_GENERATION:
-            self._evicted = [BlockTable(), self._evicted[0]]
+        if not self._evicted or len(self._evicted[0]) > _EVICTED_PER_GENERATION:
+            if len(self._evicted) == 2:
+                self._lanes.close(self._evicted.pop())
+            self._evicted.insert(0, self._lanes.open_hidden(self._owner))
         self._evicted[0].add(found, keys)
 
     def parent(self, name: int | None) -> Parent | None:

@@ -69,6 +69,10 @@ class Stream:
     def _forget(self, now: float) -> None:
         self.rank.reset()
         self.rank.start_healing()
+        self.recount(now)
+
+    def recount(self, now: float) -> None:
+        """Call after changing the rank other than by a batch."""
         self._index.recount(self.rank, now)
 
 

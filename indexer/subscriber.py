@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import zmq
 import zmq.asyncio
@@ -12,6 +13,8 @@ _TURN_SECONDS = 0.0005  # one socket's share of the loop before requests and oth
 _HEARTBEAT_MS = 2_000
 _HEARTBEAT_TIMEOUT_MS = 6_000
 _EVENTS, _READABLE, _NO_WAIT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+_WATCHED = zmq.EVENT_ACCEPTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+_BIND_RETRIES = 10
 
 
 class BadEndpoint(ValueError):
@@ -39,7 +42,9 @@ class Subscriber:
         self._loop = asyncio.get_running_loop()
         self._scheduled: asyncio.Handle | None = None
         self._handshakes = 0
+        self._links = 0  # of a bound socket, which anything may connect to
         self._must_redial = False
+        self._has_old_messages = self._owes_reconnect = False
         self.connected = False
         self._socket: zmq.Socket[bytes] = zmq.Socket(context, zmq.SUB)
         try:
@@ -58,11 +63,14 @@ class Subscriber:
         socket.heartbeat_ivl, socket.heartbeat_timeout = _HEARTBEAT_MS, _HEARTBEAT_TIMEOUT_MS
         socket.subscribe(b"")
         watch_at = f"inproc://monitor-{id(self)}-{time.monotonic_ns()}"
-        socket.monitor(watch_at, zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+        socket.monitor(watch_at, _WATCHED)
         monitor: zmq.Socket[bytes] = zmq.Socket(context, zmq.PAIR)
         try:
             monitor.connect(watch_at)
-            (socket.bind if self._binds else socket.connect)(self._address)
+            if self._binds:
+                _bind(socket, self._address)
+            else:
+                socket.connect(self._address)
         except zmq.ZMQError:
             socket.disable_monitor()
             monitor.close(0)
@@ -70,6 +78,8 @@ class Subscriber:
         return monitor
 
     def close(self) -> None:
+        if self._socket.closed:
+            return
         if self._scheduled:
             self._scheduled.cancel()
         self._socket.disable_monitor()
@@ -95,21 +105,55 @@ class Subscriber:
             if time.perf_counter() > deadline:
                 self._wake()
                 return
+        self._has_old_messages = False
+        if self._owes_reconnect:
+            self._owes_reconnect = False
+            self._on_reconnect()
         if self._must_redial:
             # ZeroMQ gives up for good on a peer that sent too large a message.
             self._must_redial = False
-            socket.disconnect(self._address)
+            with suppress(zmq.ZMQError):  # it may have forgotten the address too
+                socket.disconnect(self._address)
             socket.connect(self._address)
             self._wake()
 
     def _read_monitor(self) -> None:
         while _is_readable(self._monitor):
             event = int.from_bytes(self._monitor.recv_multipart(_NO_WAIT)[0][:2], "little")
-            was_connected, self.connected = self.connected, event == zmq.EVENT_HANDSHAKE_SUCCEEDED
-            self._must_redial = was_connected and not self.connected and not self._binds
-            self._handshakes += self.connected
-            if self.connected and self._handshakes > 1:
-                self._on_reconnect()
+            if event == zmq.EVENT_ACCEPTED:
+                self._links += 1
+            elif event == zmq.EVENT_DISCONNECTED:
+                self._note_disconnect()
+            else:
+                self._note_handshake()
+
+    def _note_disconnect(self) -> None:
+        self._links = max(0, self._links - 1)
+        if self.connected and not self._links:
+            self.connected, self._has_old_messages = False, True
+            self._must_redial = not self._binds
+
+    def _note_handshake(self) -> None:
+        self.connected, self._must_redial = True, False
+        self._handshakes += 1
+        if self._has_old_messages:  # they come first, or they would pass for the new publisher's
+            self._owes_reconnect = True
+        elif self._handshakes > 1:
+            self._on_reconnect()
+
+
+def _bind(socket: "zmq.Socket[bytes]", address: str) -> None:
+    """A socket that was just closed gives up its port a moment later, on another thread."""
+    for _ in range(_BIND_RETRIES):
+        try:
+            socket.bind(address)
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EADDRINUSE:
+                raise
+            time.sleep(0.001)
+        else:
+            return
+    socket.bind(address)
 
 
 def _is_readable(socket: "zmq.Socket[bytes]") -> bool:

@@ -1,5 +1,6 @@
 """vLLM's and SGLang's batches, in their array and map forms."""
 
+import math
 from typing import Annotated, Any
 
 import msgspec
@@ -96,7 +97,8 @@ def decode_batch(payload: bytes) -> Batch:
         envelope = _envelopes.decode(rest)
     except (ValueError, *DECODE_ERRORS) as error:
         raise BadBatch(f"The MessagePack batch cannot be read: {error}.") from None
-    sent_at = envelope.timestamp if isinstance(envelope.timestamp, float | int) else None
+    stamp = envelope.timestamp
+    sent_at = stamp if type(stamp) in (float, int) and 0 < stamp < math.inf else None
     return Batch([_decode_event(raw) for raw in raw_events], envelope.rank, sent_at)
 
 

@@ -27,8 +27,9 @@ def parse_extra_keys(
 ) -> ExtraKeys:
     """`starts_prompt` says whether the first entry belongs to a prompt's first block."""
     parsed = ExtraKeys()
+    adapter_alone = [lora_name or None]  # most of an adapter's blocks
     for block, entry in enumerate(entries or ()):
-        if not isinstance(entry, list | tuple):
+        if entry == adapter_alone or not isinstance(entry, list | tuple):
             continue
         adapter = lora_name or None
         for item in entry:

@@ -6,6 +6,9 @@ cdef enum Field:
     TOKENS
     EXTRA_KEYS
 
+cdef enum:
+    MAX_EVENTS = 1 << 20  # an event of one byte costs two hundred to hold
+
 
 cdef inline bint spells(Cursor end, Item *item, const char *name, size_t size) noexcept:
     return item.kind == TEXT and item.value == size and memcmp(end - size, name, size) == 0
@@ -77,7 +80,7 @@ cdef class BatchReader:
     cdef Cursor pack(self, Field field, Cursor at, RawEvent event) except? NULL:
         """Take a field's array out of the event; NULL leaves it there."""
         if field == TOKENS:
-            event.tokens = None
+            event.tokens, event.paired = None, False
             return self.pack_tokens(at, event)
         if field == HASHES:
             self.hashes.size = 0
@@ -112,7 +115,9 @@ cdef class BatchReader:
             event.fields = self.fields.take()
         return at
 
-    cdef Cursor merge_twins(self, Cursor first, Cursor at, RawEvent event, uint64_t most) except NULL:
+    cdef Cursor merge_twins(
+        self, Cursor first, Cursor at, RawEvent event, uint64_t most
+    ) except NULL:
         """Absorb following events that repeat the one at `first` around other hashes."""
         cdef Py_ssize_t before = self.hashes_from - first, after = at - self.hashes_to
         cdef Cursor rest
@@ -135,6 +140,8 @@ cdef class BatchReader:
         cdef RawEvent event
         at = read_array_header(at, self.end, &left)
         while left:
+            if len(events) == MAX_EVENTS:
+                raise ValueError(f"it has more than {<int>MAX_EVENTS} events")
             event = RawEvent.__new__(RawEvent)
             event.count, self.hashes_to, first = 1, NULL, at
             at = self.read_fields(at, event)
@@ -161,4 +168,5 @@ def split_batch(bytes payload not None):
     events_to = reader.read_events(events_from, events) if parts >= 2 else NULL
     if events_to == NULL or skip_values(events_to, reader.end, parts - 2) != reader.end:
         raise ValueError("it is not a complete [timestamp, events, rank] array")
-    return bytes_between(start, events_from) + b"\xc0" + bytes_between(events_to, reader.end), events
+    rest = bytes_between(start, events_from) + b"\xc0" + bytes_between(events_to, reader.end)
+    return rest, events

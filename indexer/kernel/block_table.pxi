@@ -8,8 +8,21 @@ cdef packed struct Record:
 
 cdef enum:
     MAX_COPIES = 0x7FFFFFFF
+    STEP = 512
+
+cdef struct Changes:
+    Py_ssize_t added
+    Py_ssize_t dropped
+    uint64_t hashes[STEP]
+    uint64_t keys[STEP]
+    uint64_t dropped_keys[STEP]
 
 RECORD_BYTES = sizeof(Record)
+
+
+cdef inline void note_dropped(Changes *changes, Slot *slot) noexcept:
+    changes.dropped_keys[changes.dropped] = slot.value
+    changes.dropped += 1
 
 
 @cython.final
@@ -38,81 +51,97 @@ cdef class BlockTable:
         return table_bytes(&self.table)
 
     cdef inline Slot *find(self, uint64_t hash) noexcept:
-        return table_find(&self.table, scramble(hash))
-
-    cdef inline void prefetch_hash(self, Cursor hashes, Py_ssize_t at, Py_ssize_t count) noexcept:
-        if at < count:
-            table_prefetch(&self.table, scramble(load64(hashes + 8 * at)))
+        return table_find(&self.table, hash)
 
     cdef int check_open(self) except -1:
         if self.closed:
             raise ValueError("the table is closed")
         return 0
 
-    cdef int put(self, uint64_t hash, uint64_t value, uint64_t salt, uint32_t copies) except -1:
-        """Add copies of a block; with `copies` 0, only make sure that there is one."""
-        cdef uint64_t id = scramble(hash)
-        cdef Slot *slot = table_locate(&self.table, id)
-        if slot.count and slot.value != value and self.radix is not None:
-            self.drop(slot)  # the engine has reused the hash for other content
-            slot = table_locate(&self.table, id)
-        if slot.count:
-            slot.count = min(<uint64_t>slot.count + copies, <uint64_t>MAX_COPIES)
-            slot.value = value
-            return 0
-        if self.radix is not None:
-            self.radix.hold(value, self.lane, salt)
-        table_fill(&self.table, slot, id, max(copies, 1))
-        slot.value = value
-        if self.names is not None:
-            self.names.put(value, hash, 0, 1)
+    cdef int put(
+        self, Cursor hashes, Cursor values, Py_ssize_t count, uint64_t salt, uint32_t copies
+    ) except -1:
+        """Add copies of up to STEP blocks; with `copies` 0, only make sure that there is one."""
+        cdef Changes changes
+        cdef Scan scan
+        cdef Spot spot
+        cdef Slot *slot
+        cdef Py_ssize_t at
+        cdef uint64_t value
+        cdef uint32_t first_copies = min(max(copies, 1), <uint32_t>MAX_COPIES)
+        changes.added = changes.dropped = 0
+        scan_start(&scan, &self.table, hashes, count, True)
+        try:
+            for at in range(count):
+                slot, value = scan_locate(&scan, at, &spot), load64(values + 8 * at)
+                if slot.count and (slot.value == value or self.radix is None):
+                    slot.count = min(<uint64_t>slot.count + copies, <uint64_t>MAX_COPIES)
+                else:
+                    if slot.count:  # the engine has reused the hash for other content
+                        note_dropped(&changes, slot)
+                    table_fill(&self.table, &spot, slot, first_copies)
+                    changes.hashes[changes.added], changes.keys[changes.added] = slot.id, value
+                    changes.added += 1
+                slot.value = value
+        finally:
+            self.pass_on(&changes, salt)
         return 0
 
-    cdef inline int drop(self, Slot *slot) except -1:
-        if self.radix is not None:
-            self.radix.release(slot.value, self.lane)
-        if self.names is not None:
-            self.names.take_one(slot.value)
-        table_erase(&self.table, slot)
-        return 0
+    cdef Py_ssize_t take(self, Cursor hashes, Py_ssize_t count, uint32_t copies) except -1:
+        """Take copies of up to STEP blocks. Return how many were there."""
+        cdef Changes changes
+        cdef Scan scan
+        cdef Spot spot
+        cdef Slot *slot
+        cdef Py_ssize_t at, found = 0
+        changes.added = changes.dropped = 0
+        scan_start(&scan, &self.table, hashes, count, False)
+        for at in range(count):
+            slot = scan_find(&scan, at, &spot)
+            if slot == NULL:
+                continue
+            found += 1
+            if slot.count > copies:
+                slot.count -= copies
+            else:
+                note_dropped(&changes, slot)
+                table_erase(&self.table, &spot)
+        self.pass_on(&changes, 0)
+        return found
 
-    cdef int take_one(self, uint64_t hash) except -1:
-        cdef Slot *slot = self.find(hash)
-        if slot == NULL:
-            return 0
-        if slot.count > 1:
-            slot.count -= 1
-        else:
-            self.drop(slot)
-        return 1
+    cdef int pass_on(self, Changes *changes, uint64_t salt) except -1:
+        """Tell the radix and the names. A pass of their own lets them prefetch too."""
+        if self.radix is not None:
+            try:
+                self.radix.hold(changes.keys, changes.added, self.lane, salt)
+                self.radix.release(changes.dropped_keys, changes.dropped, self.lane)
+            except MemoryError:
+                # The lane no longer agrees with this table, so it is never walked or used again.
+                self.radix.lane(self.lane).views = 0
+                self.radix = None
+                raise
+        if self.names is not None:
+            self.names.put(<Cursor>changes.keys, <Cursor>changes.hashes, changes.added, 0, 1)
+            self.names.take(<Cursor>changes.dropped_keys, changes.dropped, 1)
+        return 0
 
     def add(self, bytes hashes not None, bytes values not None, uint64_t salt=0, bint counted=True):
-        cdef Py_ssize_t at, count = count_of(hashes, 8)
+        cdef Py_ssize_t at = 0, count = count_of(hashes, 8)
         cdef Cursor names = data_of(hashes), keys = data_of(values)
         self.check_open()
         if len(values) != len(hashes):
             raise ValueError("every hash needs one value")
-        for at in range(-LOOKAHEAD, count):
-            self.prefetch_hash(names, at + LOOKAHEAD, count)
-            if at + LOOKAHEAD < count and self.radix is not None:
-                table_prefetch(&self.radix.nodes, load64(keys + 8 * (at + LOOKAHEAD)))
-            if at >= 0:
-                self.put(load64(names + 8 * at), load64(keys + 8 * at), salt, counted)
+        while at < count:
+            self.put(names + 8 * at, keys + 8 * at, min(count - at, STEP), salt, counted)
+            at += STEP
 
     def remove(self, bytes hashes not None):
         """Take one copy of each. Return how many were there."""
-        cdef Py_ssize_t at, found = 0, count = count_of(hashes, 8)
-        cdef Cursor names = data_of(hashes)
-        cdef Slot *slot
+        cdef Py_ssize_t at = 0, found = 0, count = count_of(hashes, 8)
         self.check_open()
-        for at in range(-2 * LOOKAHEAD, count):
-            self.prefetch_hash(names, at + 2 * LOOKAHEAD, count)
-            if 0 <= at + LOOKAHEAD < count and self.radix is not None:
-                slot = self.find(load64(names + 8 * (at + LOOKAHEAD)))
-                if slot != NULL:
-                    table_prefetch(&self.radix.nodes, slot.value)
-            if at >= 0:
-                found += self.take_one(load64(names + 8 * at))
+        while at < count and self.table.size:
+            found += self.take(data_of(hashes) + 8 * at, min(count - at, STEP), 1)
+            at += STEP
         return found
 
     def get(self, uint64_t hash):
@@ -126,9 +155,11 @@ cdef class BlockTable:
         cdef Cursor names = data_of(hashes)
         cdef Slot *slot
         cdef uint64_t value
+        cdef Scan scan
+        cdef Spot spot
+        scan_start(&scan, &self.table, names, count, False)
         for at in range(count):
-            self.prefetch_hash(names, at + LOOKAHEAD, count)
-            slot = self.find(load64(names + 8 * at))
+            slot = scan_find(&scan, at, &spot)
             if slot == NULL:
                 missing.append(names + 8 * at, 8)
             else:
@@ -155,17 +186,17 @@ cdef class BlockTable:
                     doomed.append(&id, 8)
             slot = table_next(&self.table, &cursor)
         for at in range(doomed.size // 8):
-            self.drop(table_find(&self.table, load64(doomed.data + 8 * at)))
+            self.take(doomed.data + 8 * at, 1, MAX_COPIES)
 
     def report_names_to(self, BlockTable names not None):
         """Keep `names` filled with key -> engine hash for every block here, from now on."""
         cdef uint64_t cursor = 0
-        if names is self or names.radix is not None:
+        if names is self or names.radix is not None or names.names is not None:
             raise ValueError("names need a plain table of their own")
         table_reserve(&names.table, self.table.size)
         cdef Slot *slot = table_next(&self.table, &cursor)
         while slot != NULL:
-            names.put(slot.value, unscramble(slot.id), 0, 1)
+            names.put(<Cursor>slot + NARROW, <Cursor>slot, 1, 0, 1)
             slot = table_next(&self.table, &cursor)
         self.names = names
 
@@ -184,9 +215,9 @@ cdef class BlockTable:
             piece = new_bytes(shard.size * sizeof(Record))
             record = <Record *>data_of(piece)
             for position in range(shard.capacity):
-                slot = slot_at(&self.table, shard, position)
-                if slot.count:
-                    record.hash, record.value = unscramble(slot.id), slot.value
+                if shard.tags[position] != VACANT:
+                    slot = slot_at(&self.table, shard, position)
+                    record.hash, record.value = slot.id, slot.value
                     record.salt = self.radix.salt_of(slot.value) if self.radix is not None else 0
                     record.copies = slot.count
                     record += 1
@@ -194,18 +225,28 @@ cdef class BlockTable:
         return pieces
 
     def reserve(self, uint32_t entries):
-        """Call before `load`: records come in table order, which a growing table takes badly."""
+        """Call before `load`, which then never resizes the table."""
         self.check_open()
         table_reserve(&self.table, entries)
 
     def load(self, bytes records not None):
-        cdef Py_ssize_t at, count = count_of(records, sizeof(Record))
+        cdef Py_ssize_t at, run = 0, count = count_of(records, sizeof(Record))
         cdef Record *record = <Record *>data_of(records)
+        cdef uint64_t hashes[STEP]
+        cdef uint64_t values[STEP]
         self.check_open()
         for at in range(count):
-            if at + LOOKAHEAD < count and self.radix is not None:
-                table_prefetch(&self.radix.nodes, record[at + LOOKAHEAD].value)
-            self.put(record[at].hash, record[at].value, record[at].salt, record[at].copies)
+            hashes[run], values[run] = record.hash, record.value
+            run += 1
+            if (
+                run == STEP
+                or at + 1 == count
+                or record[1].salt != record.salt
+                or record[1].copies != record.copies
+            ):
+                self.put(<Cursor>hashes, <Cursor>values, run, record.salt, record.copies)
+                run = 0
+            record += 1
 
     def close(self):
         """Leave every walk at once. `sweep` then frees the keys, a little at a time."""
@@ -215,20 +256,21 @@ cdef class BlockTable:
 
     def sweep(self, Py_ssize_t budget):
         """Free up to `budget` keys of a closed table. Return whether none are left."""
-        cdef Slot *slot
+        cdef Changes changes
+        cdef Slot *slot = NULL
         self.close()
         while self.radix is not None:
             if budget <= 0:
                 return False
-            slot = table_next(&self.table, &self.sweep_cursor)
+            changes.added = changes.dropped = 0
+            while changes.dropped < min(budget, STEP):
+                slot = table_next(&self.table, &self.sweep_cursor)
+                if slot == NULL:
+                    break
+                note_dropped(&changes, slot)
+            self.pass_on(&changes, 0)
+            budget -= changes.dropped
             if slot == NULL:
                 self.radix.unused_lanes.append(self.lane)
                 self.radix = None
-            else:
-                try:
-                    self.radix.release(slot.value, self.lane)
-                except MemoryError:
-                    self.sweep_cursor -= 1
-                    raise
-                budget -= 1
         return True

@@ -11,6 +11,12 @@ cdef struct HolderSet:
     Holder *holders
     uint32_t size
 
+cdef struct Move:
+    uint32_t base
+    uint32_t lane
+    int change  # 0 if no move is remembered
+    uint32_t target
+
 
 @cython.final
 @cython.no_gc_clear
@@ -20,6 +26,7 @@ cdef class HolderSets:
     cdef Buffer storage
     cdef Table by_signature
     cdef uint32_t first_unused
+    cdef Move last_move  # the blocks of a run all make the same one
 
     def __cinit__(self):
         table_open(&self.by_signature, 1, NARROW)
@@ -42,8 +49,11 @@ cdef class HolderSets:
         self.storage.size += sizeof(HolderSet)
         return 0
 
-    cdef int64_t create(self, uint32_t base, uint32_t lane, int change, uint64_t signature) except -1:
-        cdef Slot *entry = table_locate(&self.by_signature, signature)
+    cdef int64_t create(
+        self, uint32_t base, uint32_t lane, int change, uint64_t signature
+    ) except -1:
+        cdef Spot spot
+        cdef Slot *entry = table_locate(&self.by_signature, signature, &spot)
         if self.first_unused == 0:
             self.grow()
         cdef HolderSet *old = self.get(base)
@@ -63,17 +73,26 @@ cdef class HolderSets:
             size += 1
         self.first_unused = <uint32_t>self.get(number).blocks
         self.get(number)[0] = HolderSet(signature, 0, holders, size)
-        table_fill(&self.by_signature, entry, signature, number)
+        table_fill(&self.by_signature, &spot, entry, number)
         return number
 
-    cdef inline int64_t move(self, uint32_t base, uint32_t lane, int change) except -1:
-        """Move one block from set `base` to the set with one more, or one less, of `lane`."""
-        cdef uint64_t signature = self.get(base).signature + <uint64_t>change * scramble(lane + 1)
+    cdef int plan(self, uint32_t base, uint32_t lane, int change) except -1:
+        cdef uint64_t signature = self.get(base).signature + <uint64_t>change * scramble(lane)
         cdef Slot *entry
         cdef int64_t number = 0
         if signature:
             entry = table_find(&self.by_signature, signature)
             number = entry.count if entry != NULL else self.create(base, lane, change, signature)
+        self.last_move = Move(base, lane, change, <uint32_t>number)
+        return 0
+
+    cdef inline int64_t move(self, uint32_t base, uint32_t lane, int change) except -1:
+        """Move one block from set `base` to the set with one more, or one less, of `lane`."""
+        cdef Move *last = &self.last_move
+        if last.base != base or last.lane != lane or last.change != change:
+            self.plan(base, lane, change)
+        cdef uint32_t number = last.target
+        if number:
             self.get(number).blocks += 1
         if base:
             self.get(base).blocks -= 1
@@ -83,7 +102,8 @@ cdef class HolderSets:
 
     cdef void recycle(self, uint32_t number) noexcept:
         cdef HolderSet *unused = self.get(number)
-        table_erase(&self.by_signature, table_find(&self.by_signature, unused.signature))
+        table_discard(&self.by_signature, unused.signature)
         free(unused.holders)
         unused[0] = HolderSet(0, self.first_unused, NULL, 0)
         self.first_unused = number
+        self.last_move.change = 0

@@ -51,7 +51,7 @@ cdef Cursor read_plain_tokens(Cursor at, Cursor end, uint8_t **out) noexcept:
     cdef uint64_t commas, digits, text
     cdef size_t width
     while end - window >= 72:
-        commas = comma_bits(window)
+        commas = equal_bits_64(window, b",")
         if commas == 0:
             break
         while commas:

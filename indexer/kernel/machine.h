@@ -4,7 +4,8 @@
 #ifdef __GLIBC__
 #include <malloc.h>
 #endif
-#ifdef __SSE2__
+#if defined(__SSE2__) && !defined(KVROUTER_NO_SIMD)
+#define USE_SSE2
 #include <emmintrin.h>
 #endif
 
@@ -22,18 +23,48 @@ static inline uint64_t fold_multiply(uint64_t a, uint64_t b) {
     return (uint64_t)product ^ (uint64_t)(product >> 64);
 }
 
-/* Bit i is set where p[i] is a comma, for 64 bytes. */
-static inline uint64_t comma_bits(const uint8_t *p) {
-    uint64_t bits = 0;
-#ifdef __SSE2__
-    for (int i = 0; i < 64; i += 16) {
-        __m128i same = _mm_cmpeq_epi8(_mm_loadu_si128((const __m128i *)(p + i)), _mm_set1_epi8(','));
-        bits |= (uint64_t)(uint16_t)_mm_movemask_epi8(same) << i;
-    }
+/* Bit i is set where p[i] is `byte`, for 16 bytes. */
+static inline uint32_t equal_bits(const uint8_t *p, uint8_t byte) {
+#ifdef USE_SSE2
+    __m128i bytes = _mm_loadu_si128((const __m128i *)p);
+    return _mm_movemask_epi8(_mm_cmpeq_epi8(bytes, _mm_set1_epi32(byte * 0x01010101u)));
 #else
-    for (int i = 0; i < 64; i++) bits |= (uint64_t)(p[i] == ',') << i;
-#endif
+    const uint64_t ones = 0x0101010101010101, low = 0x7F * ones;
+    uint32_t bits = 0;
+    for (int i = 0; i < 16; i += 8) {
+        uint64_t difference = load64(p + i) ^ byte * ones;
+        uint64_t zeros = ~(((difference & low) + low) | difference | low);
+        bits |= (uint32_t)((zeros >> 7) * 0x0102040810204080 >> 56) << i;
+    }
     return bits;
+#endif
+}
+
+/* The same for 64 bytes. */
+static inline uint64_t equal_bits_64(const uint8_t *p, uint8_t byte) {
+    uint64_t bits = 0;
+    for (int i = 0; i < 64; i += 16) bits |= (uint64_t)equal_bits(p + i, byte) << i;
+    return bits;
+}
+
+/* The empty statement stops GCC from deleting a function that does nothing but prefetch. */
+static inline void prefetch(const void *p) {
+    __builtin_prefetch(p);
+    __asm__ volatile("");
+}
+
+/* For conditions that no branch predictor can learn. */
+static inline uint64_t choose(int condition, uint64_t yes, uint64_t no) {
+    return no ^ ((yes ^ no) & -(uint64_t)(condition != 0));
+}
+
+/* Clears whichever 16-bit half has fewer bits set. */
+static inline uint32_t half_with_more_bits(uint32_t bits) {
+    uint32_t n = bits - (bits >> 1 & 0x55555555);
+    n = (n & 0x33333333) + (n >> 2 & 0x33333333);
+    n = (n + (n >> 4)) & 0x0F0F0F0F;
+    n += n >> 8;
+    return bits & 0xFFFFu << 16 * ((n >> 16 & 0xFF) > (n & 0xFF));
 }
 
 static inline void trim_heap(void) {

@@ -17,6 +17,8 @@ cdef struct Item:
 
 cdef enum:
     NIL_BYTE = 0xC0
+    UINT64_BYTE = 0xCF
+    SHORT_ARRAY_BYTE = 0x90
     FULL_HASH_BYTES = 32
 
 
@@ -98,7 +100,10 @@ cdef Cursor skip_values(Cursor at, Cursor end, uint64_t pending) noexcept:
 
 cdef inline Cursor read_array_header(Cursor at, Cursor end, uint64_t *count) noexcept:
     cdef Item item
-    at = read_item(at, end, &item)
+    if at != NULL and at < end and at[0] & 0xF0 == SHORT_ARRAY_BYTE:
+        at, item = at + 1, Item(ARRAY, at[0] & 0x0F)
+    else:
+        at = read_item(at, end, &item)
     if at == NULL or item.kind != ARRAY or item.value > <uint64_t>(end - at):
         return NULL
     count[0] = item.value
@@ -116,13 +121,17 @@ def engine_hash(bytes digest not None):
     return shorten_hash(data_of(digest) + len(digest), len(digest))
 
 
-cdef Cursor read_hashes(Cursor at, Cursor end, Buffer hashes) except? NULL:
+cdef inline Cursor read_hashes(Cursor at, Cursor end, Buffer hashes) except? NULL:
     """Append an array of engine hashes. On failure nothing is appended."""
     cdef uint64_t count = 0, block
     cdef Item item
     at = read_array_header(at, end, &count)
     cdef uint8_t *out = hashes.room(8 * count)
     for block in range(count):
+        if end - at > 8 and at[0] == UINT64_BYTE:
+            store64(out + 8 * block, swap64(load64(at + 1)))
+            at += 9
+            continue
         at = read_item(at, end, &item)
         if at == NULL:
             return NULL
@@ -145,33 +154,65 @@ cdef inline Cursor read_token(Cursor at, Cursor end, uint32_t *token) noexcept:
 
 
 # By an unsigned integer's first byte: its length, or 0 where the general reader is needed;
-# and the shifts that leave its value out of eight bytes read big-endian.
+# and the shift and mask that leave its value out of eight bytes read big-endian.
 cdef uint8_t TOKEN_LENGTH[256]
-cdef uint8_t TOKEN_LEFT[256]
-cdef uint8_t TOKEN_RIGHT[256]
-memset(TOKEN_LENGTH, 1, 0x80)
-memset(TOKEN_RIGHT, 56, 0x80)
+cdef uint8_t TOKEN_SHIFT[256]
+cdef uint32_t TOKEN_MASK[256]
+for first_byte in range(0x80):
+    TOKEN_LENGTH[first_byte], TOKEN_SHIFT[first_byte], TOKEN_MASK[first_byte] = 1, 56, 0x7F
 for first_byte, value_bytes in ((0xCC, 1), (0xCD, 2), (0xCE, 4)):
     TOKEN_LENGTH[first_byte] = 1 + value_bytes
-    TOKEN_LEFT[first_byte] = 8
-    TOKEN_RIGHT[first_byte] = 64 - 8 * value_bytes
+    TOKEN_SHIFT[first_byte] = 56 - 8 * value_bytes
+    TOKEN_MASK[first_byte] = 256**value_bytes - 1
+
+
+cdef inline uint32_t short_token(Cursor at) noexcept:
+    return <uint32_t>(swap64(load64(at)) >> TOKEN_SHIFT[at[0]]) & TOKEN_MASK[at[0]]
+
+
+cdef inline uint64_t token_starts(Cursor at) noexcept:
+    """A bit for each of 64 bytes that begins a token, if all are tokens of up to five bytes.
+
+    Finding them all at once is what makes this fast: no token waits for the one before it.
+    """
+    cdef uint64_t four = equal_bits_64(at, 0xCE)
+    cdef uint64_t two = equal_bits_64(at, 0xCD) | four
+    cdef uint64_t markers = equal_bits_64(at, 0xCC) | two
+    cdef uint64_t inside, false_markers
+    while True:
+        inside = markers << 1 | (two & markers) << 2 | (four & markers) << 3 | (four & markers) << 4
+        false_markers = markers & inside
+        if false_markers == 0:
+            return ~inside
+        markers ^= false_markers & -false_markers  # only the first is sure to be part of a value
 
 
 cdef Cursor read_tokens(Cursor at, Cursor end, uint64_t count, uint8_t *out) noexcept:
     cdef uint8_t *stop = out + 4 * count
-    cdef uint32_t token = 0
-    cdef uint8_t tag
+    cdef uint8_t *write
+    cdef uint32_t token = 0, valid
+    cdef uint64_t starts
+    cdef Cursor start = at
+    while stop - out >= 4 * 64 and end - at >= 72:
+        starts, write, valid = token_starts(at), out, 1
+        while starts:
+            start = at + trailing_zeros(starts)
+            starts &= starts - 1
+            valid &= TOKEN_MASK[start[0]]
+            store32(write, short_token(start))
+            write += 4
+        if not valid:
+            break
+        at, out = start + TOKEN_LENGTH[start[0]], write
     while out < stop:
-        # Token widths vary at random, so tables are faster here than branches.
         if end - at >= 8 and TOKEN_LENGTH[at[0]]:
-            tag = at[0]
-            store32(out, <uint32_t>(swap64(load64(at)) << TOKEN_LEFT[tag] >> TOKEN_RIGHT[tag]))
-            at += TOKEN_LENGTH[tag]
+            token = short_token(at)
+            at += TOKEN_LENGTH[at[0]]
         else:
             at = read_token(at, end, &token)
             if at == NULL:
                 return NULL
-            store32(out, token)
+        store32(out, token)
         out += 4
     return at
 

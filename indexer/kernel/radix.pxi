@@ -3,7 +3,6 @@
 
 cdef enum:
     VIEWS = 4
-    LOOKAHEAD = 16  # how many blocks ahead memory is prefetched
 
 cdef struct Lane:
     uint32_t owner
@@ -59,29 +58,49 @@ cdef class Radix:
         self.lane(number)[0] = lane
         return number
 
-    cdef inline int hold(self, uint64_t key, uint32_t lane, uint64_t salt) except -1:
-        cdef Slot *node = table_locate(&self.nodes, key)
-        cdef Slot *salted = table_locate(&self.salts, key) if salt else NULL
-        table_fill(&self.nodes, node, key, <uint32_t>self.sets.move(node.count, lane, 1))
-        if salt:
-            table_fill(&self.salts, salted, key, 1)
+    cdef int hold(self, uint64_t *keys, Py_ssize_t count, uint32_t lane, uint64_t salt) except -1:
+        cdef Scan scan
+        cdef Spot spot
+        cdef Slot *node
+        cdef Py_ssize_t at
+        scan_start(&scan, &self.nodes, <Cursor>keys, count, True)
+        for at in range(count):
+            node = scan_locate(&scan, at, &spot)
+            table_fill(&self.nodes, &spot, node, <uint32_t>self.sets.move(node.count, lane, 1))
+        self.entries += count
+        return self.note_salt(keys, count, salt) if salt else 0
+
+    cdef int note_salt(self, uint64_t *keys, Py_ssize_t count, uint64_t salt) except -1:
+        cdef Scan scan
+        cdef Spot spot
+        cdef Slot *salted
+        cdef Py_ssize_t at
+        scan_start(&scan, &self.salts, <Cursor>keys, count, True)
+        for at in range(count):
+            salted = scan_locate(&scan, at, &spot)
+            table_fill(&self.salts, &spot, salted, 1)
             salted.value = salt
-        self.entries += 1
         return 0
 
-    cdef inline int release(self, uint64_t key, uint32_t lane) except -1:
-        cdef Slot *node = table_find(&self.nodes, key)
-        if node == NULL:
-            raise RuntimeError("a lane names a key that the radix lacks")
-        cdef uint32_t holders = <uint32_t>self.sets.move(node.count, lane, -1)
-        self.entries -= 1
-        if holders:
-            node.count = holders
-            return 0
-        table_erase(&self.nodes, node)
-        node = table_find(&self.salts, key) if self.salts.size else NULL
-        if node != NULL:
-            table_erase(&self.salts, node)
+    cdef int release(self, uint64_t *keys, Py_ssize_t count, uint32_t lane) except -1:
+        cdef Scan scan
+        cdef Spot spot
+        cdef Slot *node
+        cdef Py_ssize_t at
+        cdef uint32_t holders
+        scan_start(&scan, &self.nodes, <Cursor>keys, count, False)
+        for at in range(count):
+            node = scan_find(&scan, at, &spot)
+            if node == NULL:
+                raise RuntimeError("a lane names a key that the radix lacks")
+            holders = <uint32_t>self.sets.move(node.count, lane, -1)
+            if holders:
+                node.count = holders
+                continue
+            table_erase(&self.nodes, &spot)
+            if self.salts.size:
+                table_discard(&self.salts, keys[at])
+        self.entries -= count
         return 0
 
     cpdef uint64_t salt_of(self, uint64_t key) noexcept:
@@ -133,18 +152,17 @@ cdef class Radix:
     def walk(self, bytes keys not None, Py_ssize_t limit, int32_t block_size):
         """For each owner of the first key, its unbroken prefix in each view, in tokens."""
         cdef Cursor path = data_of(keys)
-        cdef Py_ssize_t depth = 0, count = min(count_of(keys, 8), limit), at
+        cdef Py_ssize_t depth = 0, count = min(count_of(keys, 8), limit)
         cdef Slot *node = table_find(&self.nodes, load64(path)) if count > 0 else NULL
         if node == NULL:
             return {}
         cdef uint32_t holders = node.count
         cdef Py_ssize_t started = self.start_walkers(self.sets.get(holders)), walking = started
-        for at in range(1, min(count, LOOKAHEAD)):
-            table_prefetch(&self.nodes, load64(path + 8 * at))
+        cdef Scan scan
+        cdef Spot spot
+        scan_start(&scan, &self.nodes, path, count, False)
         while walking and depth < count:
-            if depth + LOOKAHEAD < count:
-                table_prefetch(&self.nodes, load64(path + 8 * (depth + LOOKAHEAD)))
-            node = table_find(&self.nodes, load64(path + 8 * depth))
+            node = scan_find(&scan, depth, &spot)
             if node == NULL:
                 break
             if node.count != holders:

@@ -2,12 +2,14 @@
 
 import hashlib
 import itertools
+import math
 import re
 from collections.abc import Sequence
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+MAX_KEYS_PER_PROMPT = 16_384
 _GROUPED_DOMAIN = b"vllm-ascend-grouped-block-hash-v1\0"
 _Few = Annotated[int, Field(ge=1, le=256)]
 
@@ -68,6 +70,15 @@ class PoolLayout(BaseModel):
     dcp_size: _Few = 1
     layers: _Few | None = Field(None, description="Set only in layerwise mode.")
     groups: tuple[PoolGroup, ...] = Field((PoolGroup(),), min_length=1, max_length=64)
+
+    @model_validator(mode="after")
+    def _check_key_count(self) -> Self:
+        keys = max(math.prod(map(len, self.shard_ranges(group))) for group in self.groups)
+        if keys > MAX_KEYS_PER_PROMPT:
+            raise ValueError(
+                f"These sizes give {keys} keys a chunk; at most {MAX_KEYS_PER_PROMPT} are allowed"
+            )
+        return self
 
     def hashes_per_chunk(self, group: PoolGroup, hash_block_size: int) -> int:
         """0 if the group's blocks do not line up with the hashes."""

@@ -8,6 +8,8 @@ from itertools import islice
 import aiohttp
 import msgspec
 
+from indexer.events.decode import DECODE_ERRORS
+from indexer.pools.layout import MAX_KEYS_PER_PROMPT
 from indexer.pools.pool import Chunk, Pool
 from indexer.prompt import Prompt
 
@@ -15,7 +17,6 @@ WAIT_SECONDS = 0.05
 _QUERY_TIMEOUT = aiohttp.ClientTimeout(total=2.0)
 _PAUSE_AFTER_FAILURE_SECONDS = 2.0
 _KEYS_PER_QUERY = 128
-_MAX_KEYS_PER_PROMPT = 16_384
 _MAX_LOOKUPS = 16
 
 
@@ -73,7 +74,7 @@ class PoolMaster:
             for chunks in filter(None, by_group):
                 await self._look_up_group(chunks)
             self.error = None
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        except (aiohttp.ClientError, TimeoutError, *DECODE_ERRORS) as error:
             self.outcomes["failed"] += 1
             # A response error would print the whole query.
             self.error = f"status {e}" if (e := getattr(error, "status", 0)) else repr(error)[:200]
@@ -84,7 +85,7 @@ class PoolMaster:
         keys_per_chunk = len(layout.keys_of(*chunks[0]))
         # A state is needed only at the boundary, so the longest is asked first.
         ordered = chunks if needs_prefix else reversed(chunks)
-        remaining = islice(ordered, _MAX_KEYS_PER_PROMPT // keys_per_chunk)
+        remaining = islice(ordered, MAX_KEYS_PER_PROMPT // keys_per_chunk)
         while batch := list(islice(remaining, max(1, _KEYS_PER_QUERY // keys_per_chunk))):
             keys = {chunk: layout.keys_of(*chunk) for chunk in batch}
             present = await self._query([key for own in keys.values() for key in own])
@@ -100,7 +101,11 @@ class PoolMaster:
         for at in range(0, len(keys), _KEYS_PER_QUERY):
             query = {"keys": ",".join(keys[at : at + _KEYS_PER_QUERY])}
             async with self._http.get(
-                url, params=query, timeout=_QUERY_TIMEOUT, raise_for_status=True
+                url,
+                params=query,
+                timeout=_QUERY_TIMEOUT,
+                raise_for_status=True,
+                allow_redirects=False,
             ) as response:
                 reply = msgspec.json.decode(await response.read(), type=_Reply)
             present.update(key for key, entry in reply.data.items() if entry.ok)

@@ -32,8 +32,10 @@ class Pool:
         self.saw_short_hashes = False
         self._full_hashes: OrderedDict[int, bytes] = OrderedDict()  # these outlive GPU eviction
         self._claims: OrderedDict[Chunk, tuple[bool, float]] = OrderedDict()
+        self._last_asked: tuple[Prompt, list[list[Chunk]]] | None = None  # a request asks twice
 
     def learn(self, event: Stored, keys: bytes) -> None:
+        self._last_asked = None
         hashes = msgspec.msgpack.decode(event.wire_hashes) if event.wire_hashes else []
         full = [_as_full_hash(item) for item in hashes]
         self.saw_short_hashes = None in full
@@ -49,14 +51,22 @@ class Pool:
         """Each group's chunks, as far as the engine's hashes for the prompt are known."""
         if self.shape is None:
             return []
-        keys = hashes_in(prompt.keys(self.shape))[:_MAX_BLOCKS_PER_PROMPT]
+        if self._last_asked is None or self._last_asked[0] is not prompt:
+            self._last_asked = prompt, self._name_chunks(prompt, self.shape)
+        return self._last_asked[1]
+
+    def _name_chunks(self, prompt: Prompt, shape: Shape) -> list[list[Chunk]]:
+        keys = hashes_in(prompt.keys(shape))[:_MAX_BLOCKS_PER_PROMPT]
         hashes = [x for x in takewhile(bool, map(self._full_hashes.get, keys)) if x]
+        # A prefix that never leaves the GPU is announced only once, so use must keep it too.
+        for key in keys[: len(hashes)]:
+            self._full_hashes.move_to_end(key)
         return [
             [
                 Chunk(number, self.layout.chunk_name(hashes[end - span : end]))
                 for end in (range(span, len(hashes) + 1, span) if span else ())
             ]
-            for number, span in enumerate(self._spans(self.shape))
+            for number, span in enumerate(self._spans(shape))
         ]
 
     def holds(self, chunk: Chunk, now: float) -> bool | None:

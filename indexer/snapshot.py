@@ -164,7 +164,7 @@ class Snapshot:
     def load_into(self, stream: Stream) -> Iterator[None]:
         """Yields between short steps. No event may be applied to the stream meanwhile.
 
-        A load that is abandoned leaves the rank empty. One whose rank is dropped or shed ends early.
+        An abandoned load leaves the rank empty. One whose rank is dropped or shed ends early.
         """
         rank = stream.rank
         rank.reset()

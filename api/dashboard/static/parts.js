@@ -1,0 +1,24 @@
+// Small pieces that several panels share.
+
+import { html } from "./dom.js";
+
+/** A worker's or model's name: cut short where it does not fit, and whole in its tooltip. */
+export const name = (text) => html("bdi.name", { title: text }, text);
+
+export const empty = (text) => html("p.empty", text);
+
+export const meter = (share) => html("span.meter", { "--share": share ?? 0, "aria-hidden": true });
+
+/** A row's cell. Its label shows on a phone, and is always there for a screen reader. */
+export const cell = (label, ...content) =>
+  html("span.cell", html("span.label", `${label} `), html("span.value", content));
+
+export const headings = (...labels) =>
+  html("div.row.headings", { "aria-hidden": true }, labels.map((label) => html("span", label)));
+
+/** Sets the router's `quoted commands` and --flags in code type. */
+export function prose(message) {
+  return message
+    .split(/(`[^`]+`|(?<=^|\s)--[a-z][a-z-]*)/)
+    .map((piece, n) => (n % 2 ? html("code", piece.replaceAll("`", "")) : piece));
+}

@@ -1,0 +1,80 @@
+// The list of workers: which are shown, and in what order.
+
+import { byId, hold, isInUse, patch, refresh } from "./dom.js";
+import { count } from "./format.js";
+import { empty, headings } from "./parts.js";
+import { hitRatesOf, workerRow } from "./worker-row.js";
+
+const PAGE_SIZE = 12;
+const NEEDS_NO_TOOLS = 6;
+
+/** Lowest first. Unknown figures go last. */
+const ORDERS = {
+  attention: (worker) => (worker.problems.length ? 0 : worker.state === "ready" ? 2 : 1),
+  load: (worker) => -worker.active_requests - worker.backlog_seconds,
+  fill: (worker) => -(worker.cache_fill ?? -1),
+  hits: (worker) => hitRatesOf(worker).actual ?? hitRatesOf(worker).predicted ?? 2,
+};
+const byName = new Intl.Collator("en", { numeric: true }).compare;
+
+const list = byId("workers");
+const filter = byId("worker-filter");
+const order = byId("worker-order");
+let workers = [];
+let shownIds = [];
+let page = 0;
+
+export function showWorkers(data) {
+  workers = data.workers;
+  byId("worker-tools").hidden = workers.length <= NEEDS_NO_TOOLS && !filter.value;
+  refresh(list, rows(isInUse(list) ? keepPlaces(currentPage()) : currentPage()));
+}
+
+/** The shown rows stay where they are, with new figures; newcomers take any room that is left. */
+function keepPlaces(wanted) {
+  const byIdentity = new Map(workers.map((worker) => [worker.id, worker]));
+  const kept = shownIds.map((id) => byIdentity.get(id)).filter(Boolean);
+  return [...new Set([...kept, ...wanted])].slice(0, PAGE_SIZE);
+}
+
+function matches(worker) {
+  const codes = worker.problems.flatMap(({ code }) => [code, code.replaceAll("_", " ")]);
+  const sought = filter.value.trim().toLowerCase();
+  return [worker.id, worker.model, worker.state, worker.role, ...codes].some((text) => text?.toLowerCase().includes(sought));
+}
+
+function currentPage() {
+  const rank = ORDERS[order.value];
+  const found = workers.filter(matches).sort((a, b) => rank(a) - rank(b) || byName(a.id, b.id));
+  const lastPage = Math.max(0, Math.ceil(found.length / PAGE_SIZE) - 1);
+  page = Math.max(0, Math.min(page, lastPage));
+  const start = page * PAGE_SIZE;
+  const shown = found.slice(start, start + PAGE_SIZE);
+  byId("worker-pages").hidden = !lastPage;
+  // Not `disabled`, which would drop the keyboard's focus on the last page.
+  byId("worker-previous").setAttribute("aria-disabled", page === 0);
+  byId("worker-next").setAttribute("aria-disabled", page === lastPage);
+  patch(byId("worker-range"), `${count(start + 1)}–${count(start + shown.length)} of ${count(found.length)}`);
+  return shown;
+}
+
+function rows(shown) {
+  shownIds = shown.map((worker) => worker.id);
+  if (!shown.length) return empty(workers.length ? "No worker matches the filter." : "Workers appear here as they join.");
+  const busiest = Math.max(8, ...workers.map((worker) => worker.active_requests));
+  return [
+    headings("Worker", "State", "In flight", "Backlog", "Cache fill", "Predicted", "Actual"),
+    shown.map((worker) => workerRow(worker, busiest)),
+  ];
+}
+
+function turnTo(wanted) {
+  page = wanted;
+  hold(list, false);
+  patch(list, rows(currentPage()));
+}
+
+filter.addEventListener("input", () => turnTo(0));
+order.addEventListener("change", () => turnTo(0));
+byId("worker-previous").addEventListener("click", () => turnTo(page - 1));
+byId("worker-next").addEventListener("click", () => turnTo(page + 1));

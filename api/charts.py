@@ -89,7 +89,7 @@ def line_chart(
 def _legend(names: Sequence[str], y: float) -> tuple[list[str], float]:
     parts, x = [], float(_MARGIN)
     for number, name in enumerate(names):
-        width = 44 + _CHARACTER * len(name)
+        width = 52 + _CHARACTER * len(name)
         if x + width > _WIDTH and x > _MARGIN:
             x, y = _MARGIN, y + 20
         parts += [f'<path d="M{x:.1f} {y - 4}h24" {_stroke(number)}/>', _text(x + 30, y, name)]
@@ -115,7 +115,7 @@ def _ticks(low: float, high: float, *, whole: bool = False) -> list[float]:
 def _log_ticks(low: float, high: float) -> list[float]:
     first = math.floor(math.log10(low))
     last = max(first + 1, math.ceil(math.log10(high)))
-    steps = (1, 2, 5) if last - first <= 3 else (1,)
+    steps = (1, 2, 5) if last - first <= 2 else (1, 3) if last - first <= 5 else (1,)
     ticks = [times * 10.0**power for power in range(first - 1, last + 2) for times in steps]
     start = max(at for at, tick in enumerate(ticks) if tick <= low)
     end = min(at for at, tick in enumerate(ticks) if tick >= high and at > start)

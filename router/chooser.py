@@ -1,18 +1,21 @@
 """Picks the worker for a question. Changes no load: `Ledger` does that."""
 
-import statistics
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from indexer.events.model import Tier
+from indexer.kernel import xxh3
 from indexer.lanes import NO_MATCH
 from indexer.packed import hashes_in
 from indexer.pools.master import PoolMaster
+from indexer.prompt import Prompt
 from router.decision import Decision, Question
 from router.errors import BadInput, Unavailable, quoted
 from router.fleet.fleet import Fleet
 from router.fleet.model import Model
 from router.fleet.worker import Target
 from router.policy.balanced import balanced
+from router.policy.eviction import rate_evictions
 from router.policy.simple import least_loaded, overlap, round_robin
 from router.policy.situation import Costs, Policy, Situation
 from router.policy.speed import TOKEN_SECONDS, prefill_work
@@ -24,6 +27,8 @@ POLICIES: Mapping[str, Policy] = {
     "least-loaded": least_loaded,
 }
 _NOTHING_HELD: Mapping[Target, float] = {}
+_NO_POOLS: Mapping[PoolMaster | None, int] = {}
+_TAIL_BYTES = 64
 _BLIND_REASONS: Mapping[Policy, str] = {round_robin: "round_robin", least_loaded: "least_loaded"}
 
 
@@ -48,9 +53,9 @@ class Chooser:
                 f"{quoted(question.policy or '')} is no policy. Use {', '.join(self._policies)}.",
             )
         model, prompt = self.fleet.model(question.model), question.prompt
-        pooled: dict[PoolMaster | None, int] = {
-            master: master.pool.tokens(prompt, now) for master in model.pools
-        }
+        pooled = _NO_POOLS
+        if model.pools:
+            pooled = {master: master.pool.tokens(prompt, now) for master in model.pools}
         situation = Situation(
             prompt, now, model.traffic, model.matcher.match(prompt), pooled, held_seconds
         )
@@ -59,20 +64,24 @@ class Chooser:
             raise _no_worker(model, question)
         if question.bound_to and servers[0].worker.id == question.bound_to:
             return _choose(model, policy, situation, servers, explain, "previous_response")
-        prefillers = _eligible(model.prefillers, question) if question.may_split else ()
-        if prefillers and (split := _split(model, policy, situation, servers, prefillers, explain)):
-            return split
-        if model.shortlist and policy is balanced and servers is model.servers and not explain:
-            servers = model.shortlist.pick(situation.matches, now)
-            return _choose(model, policy, situation, servers, explain, rotate=False)
+        if model.prefillers and question.may_split:
+            prefillers = _eligible(model.prefillers, question)
+            if split := _split(model, policy, situation, servers, prefillers, explain):
+                return split
+        if model.shortlist and policy is balanced and servers is model.servers:
+            likely = model.shortlist.pick(situation.matches, now, _name_of(prompt))
+            decision = _choose(model, policy, situation, likely, False, turn=0)
+            if explain:  # every candidate's costs, beside the answer that a plain question gets
+                decision.costs = {}
+                policy(situation, servers, decision.costs)
+            return decision
         return _choose(model, policy, situation, servers, explain)
 
     def refresh(self, now: float, elapsed: float) -> None:
         """What changes too slowly to work out for each decision."""
         for name in {worker.model for worker in self.fleet.workers.values() if worker.model}:
             model = self.fleet.model(name)
-            ages = (now - target.index.turnover.oldest_at for target in model.targets)
-            model.traffic.median_age = max(1e-3, statistics.median(ages))
+            rate_evictions(model.targets, model.traffic, now)
             for worker in model.workers:
                 worker.speed.fade(model.traffic.pace, elapsed)
             for target in model.targets:
@@ -114,21 +123,16 @@ def _choose(
     targets: Sequence[Target],
     explain: bool,
     reason: str | None = None,
-    rotate: bool = True,
+    turn: int | None = None,
 ) -> Decision:
+    """`turn` says which target comes first, and so wins a tie."""
     _find_best(model, situation, targets)
     prompt = situation.prompt
-    if rotate:
-        turn = model.traffic.turn
-        if (
-            situation.best_tokens > prompt.reusable - model.shape.block_size
-            and situation.best_tokens
-        ):
-            # A question that is wholly cached adds no load, and should get the same answer again.
-            turn = (
-                turn if policy in _BLIND_REASONS else situation.best_key + hash(prompt.tokens[-64:])
-            )
-        turn %= len(targets)
+    if turn is None:
+        # A question that is wholly cached adds no load, and should get the same answer again.
+        repeats = situation.is_cached and policy not in _BLIND_REASONS
+        turn = _name_of(prompt) + situation.best_key if repeats else model.traffic.turn
+    if turn := turn % len(targets):
         targets = [*targets[turn:], *targets[:turn]]
     costs: Costs | None = {} if explain else None
     target = policy(situation, targets, costs)
@@ -146,20 +150,30 @@ def _choose(
     )
 
 
+def _name_of(prompt: Prompt) -> int:
+    """The same on every replica, unlike `hash`."""
+    return xxh3(prompt.tokens[-_TAIL_BYTES:], prompt.length)
+
+
 def _find_best(model: Model, situation: Situation, targets: Sequence[Target]) -> None:
-    best, matches = 0, situation.matches
-    if situation.pooled:
-        best = max(situation.reach(target)[0] for target in targets)
-    elif matches:
-        for target in targets:
-            _, _, any_tier, expected = matches.get(target.index.id, NO_MATCH)
-            if any_tier > best or expected > best:
-                best = any_tier if any_tier > expected else expected
-    situation.best_tokens = best
+    confirmed, best, matches = 0, 0, situation.matches
+    for target in targets if matches else ():
+        _, _, any_tier, expected = matches.get(target.index.id, NO_MATCH)
+        if any_tier > confirmed:
+            confirmed = any_tier
+        if expected > best:
+            best = expected
+    if pooled := situation.pooled:
+        confirmed = max(confirmed, *(pooled.get(target.worker.pool, 0) for target in targets))
+    situation.best_is_predicted = best > confirmed
+    best = best if best > confirmed else confirmed
+    situation.best_tokens, situation.is_cached = best, False
     if best:
-        keys = hashes_in(situation.prompt.keys(model.shape))
-        last = min(best // model.shape.block_size, len(keys)) - 1
+        prompt, block_size = situation.prompt, model.shape.block_size
+        keys = hashes_in(prompt.keys(model.shape))
+        last = min(best // block_size, len(keys)) - 1
         situation.best_key = keys[last] if last >= 0 else 0
+        situation.is_cached = best > prompt.reusable - block_size
 
 
 def _reason(situation: Situation, target: Target, cached: int) -> str:
@@ -184,13 +198,20 @@ def _split(
     explain: bool,
 ) -> Decision | None:
     """Prefill by cache and decode by load, unless a decoder already holds most of the prompt."""
+    if not prefillers:
+        return None
     length = situation.prompt.length
-    warm = [target for target in servers if 2 * situation.reach(target)[0] > length]
-    if warm:
-        return _choose(model, policy, situation, warm, explain)
-    decode = _choose(model, least_loaded, situation, servers, explain, "split")
+    if any(2 * situation.reach(target)[0] > length for target in servers):
+        # The policy must agree, or one decoder with the system prompt would get everything.
+        alone = _choose(model, policy, situation, servers, explain)
+        if 2 * alone.overlap_tokens > length:
+            return alone
+    # A copy, because the two legs have different best prefixes.
+    decoding = replace(situation)
+    prefill = _choose(model, policy, situation, prefillers, explain)
+    turn = _name_of(situation.prompt) if situation.is_cached else None
+    decode = _choose(model, least_loaded, decoding, servers, explain, "split", turn)
     if decode.target.worker.spec.role != "decode":
         return None
-    decode.work = 0.0
-    decode.prefill = _choose(model, policy, situation, prefillers, explain)
+    decode.situation, decode.work, decode.prefill = situation, 0.0, prefill
     return decode

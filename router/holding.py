@@ -4,6 +4,7 @@ import bisect
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from router.chooser import Chooser
 from router.decision import Decision, Question
@@ -15,6 +16,21 @@ from router.policy.speed import prefill_work
 BACKED_UP_SECONDS = 0.2
 _PATIENCE = 3.0  # a request lets later ones pass for this many times its own prefill
 _CONSIDERED = 64
+_WISH_SECONDS = 0.5
+
+
+class _Wish(NamedTuple):
+    """A choice to wait for one target. Making it again at every pass would be most of the work."""
+
+    target: Target
+    seconds: float
+    declined: frozenset[Target]
+    made_at: float
+
+    def stands(self, free: frozenset[Target], now: float) -> bool:
+        return (
+            now - self.made_at < _WISH_SECONDS and self.target not in free and free <= self.declined
+        )
 
 
 @dataclass(slots=True, order=True)
@@ -25,10 +41,19 @@ class Ticket:
     question: Question = field(compare=False)
     deliver: Callable[[Decision | RouterError], None] = field(compare=False)
     """Must reserve before it returns, so that the next ticket sees the load."""
+    is_held: bool = field(default=True, compare=False)
+    wish: _Wish | None = field(default=None, compare=False)
 
 
 def _is_backed_up(decision: Decision, now: float) -> bool:
-    return (decision.prefill or decision).target.load.backlog(now) > BACKED_UP_SECONDS
+    leg = decision.prefill or decision
+    load = leg.target.load
+    if load.backlog(now) > BACKED_UP_SECONDS:
+        return True
+    # The count of tokens takes no account of shared prefixes, so it is believed only while an
+    # earlier request is still waiting there.
+    fresh = leg.situation.prompt.length - leg.overlap_tokens
+    return load.awaiting > 0 and load.tokens + fresh > load.capacity_tokens
 
 
 class HoldingQueue:
@@ -77,17 +102,18 @@ class HoldingQueue:
         return ticket
 
     def withdraw(self, ticket: Ticket) -> None:
-        tickets = self._by_model.get(ticket.question.model, [])
-        at = bisect.bisect_left(tickets, ticket)
-        if at < len(tickets) and tickets[at] is ticket:
-            del tickets[at]
-            self.size -= 1
-            if not tickets:
-                del self._by_model[ticket.question.model]
+        if not ticket.is_held:
+            return
+        tickets = self._by_model[ticket.question.model]
+        del tickets[bisect.bisect_left(tickets, ticket)]
+        ticket.is_held = False
+        self.size -= 1
+        if not tickets:
+            del self._by_model[ticket.question.model]
 
     def reconsider(self, now: float) -> None:
-        for tickets in list(self._by_model.values()):
-            self._pass_over(tickets[:_CONSIDERED], now)
+        for name, tickets in list(self._by_model.items()):
+            self._pass_over(name, tickets[:_CONSIDERED], now)
 
     def expire(self, now: float) -> None:
         late = [t for tickets in self._by_model.values() for t in tickets if t.deadline <= now]
@@ -102,30 +128,51 @@ class HoldingQueue:
                 ),
             )
 
-    def _pass_over(self, tickets: list[Ticket], now: float) -> None:
+    def _pass_over(self, name: str, tickets: list[Ticket], now: float) -> None:
         """One that stays held closes its worker to those behind it, which is what ends its wait."""
+        free = self._free_targets(name, now)
         held: dict[Target, float] = {}
         for ticket in tickets:
-            try:
-                decision = self._chooser.decide(ticket.question, now, held_seconds=held)
-            except RouterError as error:
-                self._end(ticket, error)
+            if free is not None and not free:
+                return
+            if not ticket.is_held:
                 continue
-            leg = decision.prefill or decision
-            if leg.target in held or _is_backed_up(decision, now):
-                held[leg.target] = held.get(leg.target, 0.0) + leg.seconds
-                if not self._any_open(decision.model, held, now):
-                    return
-            else:
-                self._end(ticket, decision)
+            wish = ticket.wish
+            if not (wish and free and wish.stands(free, now)):
+                wish = ticket.wish = self._try(ticket, held, free or frozenset(), now)
+            if wish:
+                held[wish.target] = held.get(wish.target, 0.0) + wish.seconds
+                free = free and free - {wish.target}
+            elif free:
+                free = frozenset(t for t in free if t.load.backlog(now) <= BACKED_UP_SECONDS)
 
-    def _any_open(self, name: str, held: dict[Target, float], now: float) -> bool:
-        model = self._chooser.fleet.model(name)
-        return any(
-            target not in held and target.load.backlog(now) <= BACKED_UP_SECONDS
-            for target in itertools.chain(model.servers, model.prefillers)
-        )
+    def _try(
+        self, ticket: Ticket, held: dict[Target, float], free: frozenset[Target], now: float
+    ) -> _Wish | None:
+        """End the ticket, or return what it still waits for."""
+        try:
+            decision = self._chooser.decide(ticket.question, now, held_seconds=held)
+        except RouterError as error:
+            self._end(ticket, error)
+            return None
+        leg = decision.prefill or decision
+        if leg.target in held or _is_backed_up(decision, now):
+            return _Wish(leg.target, leg.seconds, free, now)
+        self._end(ticket, decision)
+        return None
+
+    def _free_targets(self, name: str, now: float) -> frozenset[Target] | None:
+        """None where there is no worker at all, so that the tickets get their refusals."""
+        try:
+            model = self._chooser.fleet.model(name)
+        except RouterError:
+            return None
+        targets = itertools.chain(model.servers, model.prefillers)
+        free = frozenset(t for t in targets if t.load.backlog(now) <= BACKED_UP_SECONDS)
+        return free if model.servers else None
 
     def _end(self, ticket: Ticket, result: Decision | RouterError) -> None:
-        self.withdraw(ticket)
-        ticket.deliver(result)
+        # A delivery may free a worker, and so start another pass that ends this ticket first.
+        if ticket.is_held:
+            self.withdraw(ticket)
+            ticket.deliver(result)

@@ -5,52 +5,25 @@ import math
 import secrets
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from indexer.packed import HASH_BYTES, hashes_in
+from indexer.prompt import Prompt
 from router.decision import Decision
 from router.errors import NotFound, Overloaded
 from router.fleet.fleet import Fleet
 from router.fleet.worker import Target
 from router.options import RouterOptions
+from router.policy.reservation import (
+    Prediction,
+    Reservation,
+    learn_from_first_token,
+    learn_from_reply,
+)
+from router.policy.shortlist import LARGE_FLEET
 from router.policy.speed import STEP_SECONDS
 
-_DEFAULT_AFFINITY_TOKENS = 2_000_000
-_MOSTLY_DECODE_TOKENS = 16
-
-
-class Prediction(NamedTuple):
-    keys: bytes
-    seconds: float
-    lasting: bool
-
-    def enter(self, target: Target, now: float) -> None:
-        tokens = target.worker.capacity_tokens if self.lasting else None
-        most_blocks = (tokens or _DEFAULT_AFFINITY_TOKENS) // target.index.shape.block_size
-        target.index.predictions.add(
-            self.keys, now + self.seconds, lasting=self.lasting, most_blocks=most_blocks
-        )
-
-
-@dataclass(slots=True, eq=False)
-class Reservation:
-    id: str
-    target: Target
-    tokens: int
-    seconds: float
-    watched: bool
-    """Whether its first token will be reported."""
-    opened_at: float
-    decision: Decision | None = None
-    """None for one that another replica made."""
-    prediction: Prediction | None = None
-    lease: "Reservation | None" = None
-    """The prefill worker's share, held until the decode side has pulled its blocks."""
-    due_at: float = 0.0
-    first_token_at: float | None = None
-    prefilled_mark: float = 0.0
-    kv_tokens_mark: int = 0
+__all__ = ["Ledger", "Peers", "Prediction", "Reservation"]
 
 
 class Peers(Protocol):
@@ -70,23 +43,29 @@ class Ledger:
         self.peers: Peers | None = None
         self.on_freed: Callable[[], None] = lambda: None
         self._expiring: OrderedDict[str, float] = OrderedDict()
+        self._leases: dict[str, float] = {}
         self._numbers = itertools.count()
 
     def charge(self, decision: Decision, now: float) -> None:
         """For a caller that will not report back: only the prefill, which drains by itself."""
-        self._note(decision, now, is_question=True)
-        decision = decision.prefill or decision
-        target, prompt = decision.target, decision.situation.prompt
+        leg = decision.prefill or decision
+        target, prompt = leg.target, leg.situation.prompt
         block_size = target.index.shape.block_size
-        if decision.overlap_tokens and prompt.reusable - decision.overlap_tokens < block_size:
+        leg.situation.traffic.turn += 1
+        if target.index.healer:
+            _offer_to_healer(target, prompt, now)
+        if leg.overlap_tokens and prompt.reusable - leg.overlap_tokens < block_size:
             return
-        seconds, prediction = decision.seconds, None
+        seconds, prediction = leg.seconds, None
+        self._note(
+            decision, seconds, hash(prompt.tokens[-256:] or prompt.keys(target.index.shape)), now
+        )
         target.load.add_unwatched(seconds, now)
         if not target.stream.batches:
             if prompt.length > block_size:
                 target.silence.note_request(0, now)
             if not target.worker.hears_events(target, now):
-                prediction = self._predict(decision, now)
+                prediction = self._predict(leg, now)
         if self.peers:
             self.peers.charged(target, seconds, prediction)
 
@@ -99,12 +78,20 @@ class Ledger:
                 f"{len(self.open)} requests are in flight. "
                 "Release reservations, or raise max_requests.",
             )
-        self._note(decision, now, is_question=False)
+        leg = decision.prefill or decision
+        leg.situation.traffic.turn += 1
+        self._note(decision, leg.seconds, None, now)
         # A reservation that a caller holds is a capability, so its id cannot be guessed.
         id = f"{self.replica}-{secrets.token_hex(12) if expires else next(self._numbers)}"
         reservation = self._open_own(id, decision, now, watched)
         if decision.prefill:
-            reservation.lease = self._open_own(f"{id}-prefill", decision.prefill, now, True)
+            # The proxy always sees a prefill end. A caller with a reservation may never say.
+            lease = self._open_own(f"{id}-prefill", leg, now, watched or not expires)
+            reservation.lease = lease
+            wait = leg.target.load.backlog(now)
+            self._leases[lease.id] = (
+                now + wait + self._options.lease_seconds if expires else math.inf
+            )
         if expires:
             self._expiring[id] = now + self._options.reservation_seconds
         return reservation
@@ -135,23 +122,24 @@ class Ledger:
     def first_token(self, reservation: Reservation, now: float, *, tell: bool = True) -> None:
         if reservation.first_token_at is not None or reservation.id not in self.open:
             return
-        if lease := reservation.lease:
-            self.first_token(lease, now)
-            self.close(lease, now)
         load, decision = reservation.target.load, reservation.decision
+        if decision:
+            learn_from_first_token(reservation, decision, now)
         if reservation.watched:
-            took = now - load.prefill_since
-            if decision and decision.work and load.unwatched_until <= reservation.opened_at:
-                was_idle = load.prefill_since <= reservation.opened_at
-                pace = decision.situation.traffic.pace
-                reservation.target.speed.note_prefill(pace, took, decision.work, was_idle)
             load.remove_awaited(reservation.seconds)
-            load.prefill_since = now
-            load.prefilled_seconds += min(took, 2 * reservation.seconds)
+            load.prefilled_seconds += min(now - load.prefill_since, 2 * reservation.seconds)
+        else:
+            load.remove_unwatched(reservation.seconds, reservation.due_at, now)
+        load.prefill_since = now
+        if reservation.id in self._leases:
+            self._leases[reservation.id] = now + self._options.lease_seconds
         reservation.first_token_at = now
         reservation.prefilled_mark, reservation.kv_tokens_mark = load.prefilled_seconds, load.tokens
         if self.peers and tell:
             self.peers.started(reservation.id)
+        if lease := reservation.lease:
+            self.first_token(lease, now)
+            self.close(lease, now)
         self.on_freed()
 
     def close(
@@ -166,28 +154,32 @@ class Ledger:
         if self.open.pop(reservation.id, None) is None:
             return
         self._expiring.pop(reservation.id, None)
-        if reservation.lease:
-            self.close(
-                reservation.lease, now, failed=failed and reservation.lease.first_token_at is None
-            )
+        self._leases.pop(reservation.id, None)
         target, load = reservation.target, reservation.target.load
         if output_tokens and reservation.decision:
-            _learn_from_reply(reservation, reservation.decision, output_tokens, now)
+            learn_from_reply(reservation, reservation.decision, output_tokens, now)
         load.remove_request(reservation.tokens)
-        if not reservation.watched:
-            load.unwatched_until -= min(reservation.seconds, max(0.0, reservation.due_at - now))
-        elif reservation.first_token_at is None:
-            load.remove_awaited(reservation.seconds)
+        if reservation.first_token_at is None:
+            if reservation.watched:
+                load.remove_awaited(reservation.seconds)
+            else:
+                load.remove_unwatched(reservation.seconds, reservation.due_at, now)
         if failed and reservation.prediction and not target.worker.removed:
             target.index.predictions.withdraw(hashes_in(reservation.prediction.keys)[-1])
         if self.peers and tell:
             self.peers.closed(reservation.id, failed)
+        if lease := reservation.lease:
+            self.close(lease, now, failed=failed and lease.first_token_at is None)
         self.on_freed()
 
     def expire(self, now: float) -> None:
         while next(iter(self._expiring.values()), math.inf) <= now:
             self.expired += 1
             self.close(self.open[next(iter(self._expiring))], now)
+        for id in [id for id, ends_at in self._leases.items() if ends_at <= now]:
+            if lease := self.open.get(id):
+                self.expired += 1
+                self.close(lease, now)
 
     def _open_own(self, id: str, decision: Decision, now: float, watched: bool) -> Reservation:
         tokens = decision.situation.prompt.length
@@ -195,33 +187,27 @@ class Ledger:
             id, decision.target, tokens, decision.seconds, watched, now, decision
         )
         self.enter(reservation, now)
+        if decision.target.index.healer:
+            _offer_to_healer(decision.target, decision.situation.prompt, now)
         reservation.prediction = self._predict(decision, now)
         if self.peers:
             self.peers.opened(reservation)
         return reservation
 
-    def _note(self, decision: Decision, now: float, is_question: bool) -> None:
-        situation, target = decision.situation, (decision.prefill or decision).target
-        traffic, prompt = situation.traffic, situation.prompt
-        traffic.turn += 1
-        traffic.note_prompt(prompt.length, prompt.length - decision.overlap_tokens)
+    def _note(self, decision: Decision, seconds: float, question: int | None, now: float) -> None:
+        """`question` names the prompt of a plain question, which may only have been asked again."""
+        situation, leg = decision.situation, decision.prefill or decision
+        traffic, length, load = situation.traffic, situation.prompt.length, leg.target.load
+        load.turn = traffic.turn
+        traffic.note_prompt(length, length - leg.overlap_tokens)
         if situation.best_tokens:
             decoding = traffic.output_tokens * STEP_SECONDS * traffic.pace.decode
-            until = now + target.load.backlog(now) + decision.seconds + decoding
-            name = (
-                hash(prompt.tokens[-256:] or prompt.keys(target.index.shape))
-                if is_question
-                else None
-            )
-            traffic.note_use(situation.best_key, name, now, until)
-        if shortlist := self._fleet.model(decision.model).shortlist:
-            shortlist.note_chosen(decision.target)
-        if (
-            target.index.healer
-            and prompt.exact
-            and (target.stream.batches or target.worker.followers or not target.worker.spec.url)
+            until = now + load.backlog(now) + seconds + decoding
+            traffic.note_use(situation.best_key, question, now, until)
+        if len(self._fleet.index.ranks) > LARGE_FLEET and (
+            shortlist := self._fleet.model(decision.model).shortlist
         ):
-            target.index.healer.note_routed(prompt, now)
+            shortlist.note_chosen(decision.target)
 
     def _predict(self, decision: Decision, now: float) -> Prediction | None:
         target, prompt, options = decision.target, decision.situation.prompt, self._options
@@ -239,32 +225,11 @@ class Ledger:
         return prediction
 
 
-def _learn_from_reply(
-    reservation: Reservation, decision: Decision, tokens: int, now: float
-) -> None:
-    target, traffic = reservation.target, decision.situation.traffic
-    load, pace = target.load, traffic.pace
-    traffic.note_output(tokens)
-    # Other requests' prefills stall decoding, and are not the worker's slowness.
-    stalled = load.prefilled_seconds - reservation.prefilled_mark
-    if reservation.first_token_at is not None:
-        if tokens > 1:
-            kv_tokens = (reservation.kv_tokens_mark + load.tokens) / 2
-            seconds = now - reservation.first_token_at
-            target.speed.note_decode(
-                pace, max(seconds - stalled, 0.3 * seconds), tokens - 1, kv_tokens
-            )
-        return
-    # Without a stream there is only the total. It teaches whichever phase took most of it.
-    seconds = now - reservation.opened_at
-    decoding = (tokens - 1) * STEP_SECONDS * pace.decode * target.speed.decode
-    if tokens < _MOSTLY_DECODE_TOKENS or decoding < reservation.seconds:
-        if decision.work:
-            own = min(seconds, now - load.prefill_since) - min(decoding, 0.5 * seconds)
-            was_idle = load.prefill_since <= reservation.opened_at
-            target.speed.note_prefill(pace, own, decision.work, was_idle)
-            if not load.awaiting:
-                load.prefill_since = now
-    else:
-        rest = seconds - stalled - (reservation.due_at - reservation.opened_at)
-        target.speed.note_decode(pace, max(rest, 0.3 * seconds), tokens - 1, load.tokens)
+def _offer_to_healer(target: Target, prompt: Prompt, now: float) -> None:
+    worker, healer = target.worker, target.index.healer
+    if (
+        healer
+        and prompt.exact
+        and (target.stream.batches or worker.followers or not worker.spec.url)
+    ):
+        healer.note_routed(prompt, now)

@@ -52,6 +52,8 @@ def render_report(comparison: Comparison) -> str:
 <div class="scroll">{_table(comparison)}</div>
 <p class="note">The best figure of each column is bold.</p>{notes}
 <div class="charts">{"".join(_charts(comparison))}</div>
+<p class="note">The line charts show at most {_CURVES} policies: {_OURS}, then those with the lowest
+mean time to first token.</p>
 <p class="note">Written by <code>kvrouter simulate</code>. The engines are a model with estimated
 constants, and other routers' rules are reimplemented: compare the policies with each other, and
 do not read the seconds as a forecast.</p>

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from indexer.lanes import NO_MATCH
 from router.fleet.worker import Target
+from router.policy.price import recomputation_price
 from router.policy.situation import Costs, Situation
 from router.policy.speed import (
     ATTENTION_PAIR_SECONDS,
@@ -14,12 +15,12 @@ from router.policy.speed import (
     prefill_work,
 )
 
+BACKLOG_WEIGHT = 2.0
 INTERFERENCE_WEIGHT = 0.1
-EVICTION_WEIGHT = 4.0
-RECOMPUTATION_WEIGHT = 8.0
-IDLE_BACKLOG_SECONDS = 0.025  # less than this fits in the engine's next step
-_BURST_SECONDS = 1.0
-_BURST_PATIENCE = 3.0
+KV_READ_WEIGHT = 0.15
+EVICTION_WEIGHT = 8.0
+_HALF_PAIR = 0.5 * ATTENTION_PAIR_SECONDS
+_LEAST_OUTSIDE_TOKENS = 256  # others' prompts need not be as well cached as ours
 _TERMS = (
     "backlog",
     "prefill",
@@ -35,66 +36,52 @@ def balanced(situation: Situation, targets: Sequence[Target], costs: Costs | Non
     # This loop is the hot path, so what is the same for every target is worked out before it.
     now, traffic, length = situation.now, situation.traffic, situation.prompt.length
     matches, pooled, held = situation.matches, situation.pooled, situation.held_seconds
-    pace, median_age, best = traffic.pace.prefill, traffic.median_age, situation.best_tokens
+    pace, best = traffic.pace.prefill, situation.best_tokens
     decoding = traffic.output_tokens * traffic.pace.decode
-    read_cost = INTERFERENCE_WEIGHT * decoding * KV_READ_SECONDS
+    read_cost = KV_READ_WEIGHT * decoding * KV_READ_SECONDS
     step_cost = INTERFERENCE_WEIGHT * decoding * STEP_SECONDS
-    price = 0.0 if not best or _is_hot(situation, targets) else RECOMPUTATION_WEIGHT * pace
-    half_pair = 0.5 * ATTENTION_PAIR_SECONDS
-    whole_work = length * (TOKEN_SECONDS + half_pair * length)
-    best_work = best * (TOKEN_SECONDS + half_pair * best)
-    chosen, lowest = targets[0], math.inf
+    price = recomputation_price(situation, targets) * pace if best else 0.0
+    whole_work = length * (TOKEN_SECONDS + _HALF_PAIR * length)
+    best_work = best * (TOKEN_SECONDS + _HALF_PAIR * best)
+    chosen, lowest, last_match = targets[0], math.inf, None
     for target in targets:
-        load, speed, index = target.load, target.speed, target.index
-        _, _, any_tier, cached = matches.get(index.id, NO_MATCH)
-        loading = 0.0
-        if any_tier > cached or pooled:
-            cached, loading = situation.reach(target)
-        cached_work = cached * (TOKEN_SECONDS + half_pair * cached)
-        prefill = (whole_work - cached_work + loading * TOKEN_SECONDS) * pace * speed.prefill
-        backlog = load.backlog(now) + held.get(target, 0.0) if held else load.backlog(now)
-        requests: float = load.requests
-        tokens: float = load.tokens
-        if load.outside_running or load.outside_waiting:
-            outside = load.outside_running + load.outside_waiting
-            requests, tokens = requests + outside, tokens + outside * traffic.prompt_tokens
-            backlog += load.outside_waiting * prefill_work(0, traffic.uncached_tokens) * pace
-        backlog = backlog - IDLE_BACKLOG_SECONDS if backlog > IDLE_BACKLOG_SECONDS else 0.0
+        load, speed = target.load, target.speed
+        match = matches.get(target.index.id, NO_MATCH)
+        if match is not last_match or pooled:
+            last_match, loading = match, 0.0
+            _, _, any_tier, cached = match
+            if any_tier > cached or pooled:
+                cached, loading = situation.reach(target)
+            cached_work = cached * (TOKEN_SECONDS + _HALF_PAIR * cached)
+            work = (whole_work - cached_work + loading * TOKEN_SECONDS) * pace
+            missed = price * (best_work - cached_work) if best > cached else 0.0
+        prefill = work * speed.prefill
+        recomputation = missed if price >= 0 else missed * speed.prefill
+        backlog = load.unwatched_until - now if load.unwatched_until > now else 0.0
         interference = no_room = 0.0
-        if requests:
+        if load.requests or load.outside_running or load.outside_waiting:
+            requests: float = load.requests
+            tokens: float = load.tokens
+            if outside := load.outside_running + load.outside_waiting:
+                requests, tokens = requests + outside, tokens + outside * traffic.prompt_tokens
+                each = prefill_work(0, max(_LEAST_OUTSIDE_TOKENS, traffic.uncached_tokens))
+                # The gauges also count what callers that never report back have sent.
+                backlog = max(backlog, load.outside_waiting * each * pace * speed.prefill)
+            if load.awaiting:
+                backlog += load.awaited_backlog(now)
             interference = INTERFERENCE_WEIGHT * requests * prefill
             interference += read_cost * speed.decode * (tokens + requests * length)
             if load.tokens + length - cached > load.capacity_tokens:
                 no_room = decoding * STEP_SECONDS
+        backlog = BACKLOG_WEIGHT * (backlog + held.get(target, 0.0) if held else backlog)
         slow_decode = step_cost * (speed.decode - 1.0)
-        age = now - index.turnover.oldest_at
-        eviction = EVICTION_WEIGHT * prefill / (1.0 + age / median_age) if age < math.inf else 0.0
-        recomputation = price * (best_work - cached_work) if best > cached else 0.0
+        eviction = EVICTION_WEIGHT * prefill * load.eviction_share
         cost = backlog + prefill + interference + slow_decode + eviction + recomputation + no_room
-        if cost < lowest:
+        if cost < lowest or (
+            cost == lowest and load.turn < chosen.load.turn and not situation.is_cached
+        ):
             chosen, lowest = target, cost
         if costs is not None:
             terms = (backlog, prefill, interference, slow_decode, eviction, recomputation, no_room)
             costs[target] = dict(zip(_TERMS, terms, strict=True), total=cost)
     return chosen
-
-
-def _is_hot(situation: Situation, targets: Sequence[Target]) -> bool:
-    """Whether the best prefix is in such use that another copy of it would pay for itself."""
-    now, traffic = situation.now, situation.traffic
-    use = traffic.use_of(situation.best_key)
-    if use is None or use.second_latest_end < now:
-        return False
-    if now - use.since > _BURST_SECONDS:
-        return True
-    # A burst on a new prefix stays together, until waiting costs far more than another copy.
-    reading = INTERFERENCE_WEIGHT * traffic.output_tokens * traffic.pace.decode * KV_READ_SECONDS
-    wait = min(
-        (
-            target.load.backlog(now) + 2 * reading * target.load.tokens
-            for target in targets
-            if situation.reach(target)[0] == situation.best_tokens
-        ),
-        default=0.0,
-    )
-    return wait > _BURST_PATIENCE * prefill_work(0, situation.best_tokens) * traffic.pace.prefill

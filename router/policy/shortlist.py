@@ -1,7 +1,7 @@
 """Narrows a large fleet to the few targets that can win, so a decision does not visit them all."""
 
-from collections.abc import Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby, islice
 
 from indexer.lanes import Match
 from router.fleet.worker import Target
@@ -9,7 +9,12 @@ from router.policy.simple import busyness
 
 LARGE_FLEET = 32
 _WARMEST, _LIGHTEST = 8, 6
+_FEW = 24  # holders that are quicker to find by name than by going down the ranking
 _RERANK_SECONDS = 0.05
+
+
+def _warmth(match: Match) -> tuple[int, int, int]:
+    return max(match), match[3], match[1]
 
 
 class Shortlist:
@@ -17,19 +22,33 @@ class Shortlist:
         self._lightest_first = {target.index.id: target for target in targets}
         self._ranked_at = -_RERANK_SECONDS
 
-    def pick(self, matches: Mapping[int, Match], now: float) -> list[Target]:
+    def pick(self, matches: Mapping[int, Match], now: float, seed: int) -> list[Target]:
+        """The warmest, then the lightest. `seed` picks one of the warmest to come first."""
         if now - self._ranked_at >= _RERANK_SECONDS:
             self._rerank(now)
-        ranked = self._lightest_first
-        # The sort is stable, so among equal matches the lightest come first.
-        warm = sorted(filter(matches.__contains__, ranked), key=matches.__getitem__, reverse=True)
-        ids = warm[:_WARMEST]
-        if len(warm) > _WARMEST:
-            # Matches sort by their GPU tokens. A longer prefix may be elsewhere, or only predicted.
-            longest = max(map(max, set(matches.values())))
-            if longest > max(matches[ids[0]]):
-                ids += islice((id for id in warm if max(matches[id]) == longest), _WARMEST)
-        return [ranked[id] for id in dict.fromkeys([*islice(ranked, _LIGHTEST), *ids])]
+        ranked, warm = self._lightest_first, list[int]()
+        # Most of a fleet shares one match, so Python visits runs of equal ones, not each holder.
+        holders, found = list(matches), list(matches.values())
+        runs: dict[Match, list[range]] = {}
+        start = 0
+        for match, run in groupby(found):
+            stop = start + len(list(run))
+            runs.setdefault(match, []).append(range(start, stop))
+            start = stop
+        for match in sorted(runs, key=_warmth, reverse=True):
+            spans = runs[match]
+            if not warm:
+                span = spans[seed % len(spans)]
+                warm += filter(ranked.__contains__, [holders[span[seed % len(span)]]])
+            if sum(map(len, spans)) > _FEW:
+                ids: Iterator[int] = (id for id in ranked if matches.get(id) == match)
+            else:
+                few = [holders[at] for span in spans for at in span if holders[at] in ranked]
+                ids = iter(sorted(few, key=lambda id: busyness(ranked[id], now)))
+            warm += islice(ids, max(1, _WARMEST - len(warm)))
+            if len(warm) >= _WARMEST:
+                break
+        return [ranked[id] for id in dict.fromkeys([*warm, *islice(ranked, _LIGHTEST)])]
 
     def note_chosen(self, target: Target) -> None:
         """It is no longer among the lightest, as far as is known before the next ranking."""

@@ -26,6 +26,9 @@ class Situation:
     best_tokens: int = 0
     best_key: int = 0
     """The key at which the longest cached prefix ends."""
+    best_is_predicted: bool = False
+    is_cached: bool = False
+    """Whether some candidate holds all of the prompt, so that asking adds no load."""
 
     def reach(self, target: Target) -> tuple[int, float]:
         """The tokens it need not compute, and their loading time in tokens' worth of compute."""

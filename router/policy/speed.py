@@ -4,6 +4,8 @@ The guess fixes only the shape of the costs. How fast the fleet is, and each wor
 comes from observed timings.
 """
 
+import math
+
 TOKEN_SECONDS = 35e-6
 ATTENTION_PAIR_SECONDS = 1e-9
 STEP_SECONDS = 0.01
@@ -12,7 +14,8 @@ KV_READ_SECONDS = 30e-9
 _REMEMBERED_SECONDS = 30.0  # of guessed work: older observations fade
 _FADE_PER_SECOND = 0.01  # so that a worker once slow is tried again
 _SAME_SPEED = 1.25  # closer than this is noise, and must not outweigh a cached prefix
-_LEAST_TELLING_WORK = 64 * TOKEN_SECONDS
+_NEGLIGIBLE = 0.05  # of the guess: timings this short are mostly the network's
+_TELLING_WORK = 512 * TOKEN_SECONDS  # a shorter prefill says more about overhead than about speed
 
 
 def prefill_work(start: float, end: float) -> float:
@@ -41,28 +44,30 @@ class _Ratio:
     def value(self, prior: float) -> float:
         return max(1e-3, (self._observed + self._trust * prior) / (self._guessed + self._trust))
 
-    def relative_to(self, fleet: float) -> float:
-        ratio = self.value(fleet) / fleet
-        return 1.0 if 1 / _SAME_SPEED < ratio < _SAME_SPEED else ratio
+    def relative_to(self, fleet: "_Ratio") -> float:
+        """In steps, so that workers of one kind come out exactly equal."""
+        usual = fleet._observed / fleet._guessed if fleet._guessed else 1.0
+        steps = math.log((self.value(usual) + _NEGLIGIBLE) / (usual + _NEGLIGIBLE), _SAME_SPEED)
+        return 1.0 if abs(steps) < 1 else _SAME_SPEED ** round(steps)
 
 
 class Pace:
     """A whole model's speed."""
 
-    __slots__ = ("_decodes", "_prefills", "decode", "overhead_seconds", "prefill")
+    __slots__ = ("decode", "decodes", "overhead_seconds", "prefill", "prefills")
 
     def __init__(self) -> None:
         self.prefill = self.decode = 1.0
         self.overhead_seconds = 2 * STEP_SECONDS  # what even a cached prompt takes
-        self._prefills, self._decodes = _Ratio(0.2), _Ratio(1.0)
+        self.prefills, self.decodes = _Ratio(0.2), _Ratio(1.0)
 
     def note_prefill(self, seconds: float, work: float) -> None:
-        self._prefills.add(seconds, work)
-        self.prefill = self._prefills.value(1.0)
+        self.prefills.add(seconds, work)
+        self.prefill = self.prefills.value(1.0)
 
     def note_decode(self, seconds: float, work: float) -> None:
-        self._decodes.add(seconds, work)
-        self.decode = self._decodes.value(1.0)
+        self.decodes.add(seconds, work)
+        self.decode = self.decodes.value(1.0)
 
 
 class Speed:
@@ -74,14 +79,19 @@ class Speed:
         self.prefill = self.decode = 1.0
         self._prefills, self._decodes = _Ratio(0.3), _Ratio(2.0)
 
-    def note_prefill(self, pace: Pace, seconds: float, work: float, was_idle: bool) -> None:
-        if was_idle and work < _LEAST_TELLING_WORK:
-            pace.overhead_seconds += 0.1 * (seconds - pace.overhead_seconds)
-            return
+    def note_prefill(
+        self, pace: Pace, seconds: float, work: float, *, was_idle: bool, was_alone: bool
+    ) -> None:
+        """`seconds` are since the request arrived, if `was_idle`, or since the last first token."""
+        weight = 1.0
+        if was_idle and was_alone:
+            weight = work**2 / (work**2 + _TELLING_WORK**2)
+            overhead = max(0.0, seconds - work * pace.prefill * self.prefill)
+            pace.overhead_seconds += 0.1 * (1 - weight) * (overhead - pace.overhead_seconds)
         if was_idle:
-            seconds -= min(pace.overhead_seconds, 0.5 * seconds)
-        pace.note_prefill(seconds, work)
-        self._prefills.add(seconds, work)
+            seconds -= min(pace.overhead_seconds, 0.9 * seconds)
+        pace.note_prefill(weight * seconds, weight * work)
+        self._prefills.add(weight * seconds, weight * work)
         self._compare(pace)
 
     def note_decode(self, pace: Pace, seconds: float, tokens: int, kv_tokens: float) -> None:
@@ -97,5 +107,5 @@ class Speed:
         self._compare(pace)
 
     def _compare(self, pace: Pace) -> None:
-        self.prefill = self._prefills.relative_to(pace.prefill)
-        self.decode = self._decodes.relative_to(pace.decode)
+        self.prefill = self._prefills.relative_to(pace.prefills)
+        self.decode = self._decodes.relative_to(pace.decodes)

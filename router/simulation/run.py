@@ -27,7 +27,8 @@ from router.simulation.workload import Arrival
 
 POLICY_NAMES = (*POLICIES, *RULES)
 EVENT_DELAY_SECONDS = 0.05
-_RECONSIDER_SECONDS = 0.02
+_RECONSIDER_SECONDS = 0.05
+_TURN_SECONDS = 0.001
 _MODEL = "simulated"
 
 
@@ -75,6 +76,7 @@ class Simulation:
         chosen = as_policy(RULES[policy], self._standings) if policy in RULES else POLICIES[policy]
         self._chooser = Chooser(fleet, policy, {policy: chosen})
         self._ledger = Ledger(fleet, options)
+        self._ledger.on_freed = self._reconsider_soon
         self._queue = HoldingQueue(self._chooser, options)
         self._in_flight: dict[Job, Reservation] = {}
         self._undelivered: deque[tuple[float, Target, Batch]] = deque()
@@ -100,8 +102,9 @@ class Simulation:
             elif self._now == arrival_at:
                 self._arrive(upcoming.popleft())
                 on_progress()
-            self._queue.reconsider(self._now)
-            self._reconsider_at = self._now + _RECONSIDER_SECONDS
+            if self._queue.size and self._reconsider_at <= self._now:
+                self._queue.reconsider(self._now)
+                self._reconsider_at = self._now + _RECONSIDER_SECONDS
         return self._result()
 
     def first_token(self, job: Job, now: float) -> None:
@@ -122,6 +125,14 @@ class Simulation:
                 del standing.active_blocks[block]
         self._ledger.close(reservation, now, output_tokens=job.output)
         self.finished_jobs.append(job)
+
+    def _reconsider_soon(self) -> None:
+        # Like the event loop, it takes what happens at one moment together.
+        self._reconsider_at = (
+            min(self._reconsider_at, self._now + _TURN_SECONDS)
+            if self._queue.size
+            else self._now + _TURN_SECONDS
+        )
 
     def _advance(self, now: float) -> None:
         self._now = now
@@ -151,6 +162,7 @@ class Simulation:
         if self._queue.lets_through(decision, self._now):
             self._dispatch(job, decision)
             return
+        self._reconsider_soon()
         try:
             self._queue.hold(question, decision, self._now, partial(self._dispatch, job))
         except RouterError:

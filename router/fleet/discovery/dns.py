@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from router.errors import CannotStart
-from router.fleet.discovery.source import Found, Publish
+from router.fleet.discovery.source import Found, Publish, report
 from router.fleet.spec import WorkerSpec, bracketed
 from router.options import RouterOptions
 from router.tasks import repeat
@@ -67,15 +67,15 @@ class DnsDiscovery:
             addresses = set(await self._lookup(self._host))
         except OSError as error:
             if error.errno not in _NO_SUCH_NAME:
-                self.error = (
+                report(
+                    self,
                     f"Looking up {self._host} failed: {error.strerror or error}. "
-                    "Known workers are kept. Check the name and the DNS server."
+                    "Known workers are kept. Check the name and the DNS server.",
                 )
                 return None
             addresses = set()
-        self.error = None
-        if not addresses:
-            self.error = f"{self._host} has no address. Check the name, and that a worker is up."
+        nobody = f"{self._host} has no address. Check the name, and that a worker is up."
+        report(self, None if addresses else nobody)
         # A dual-stack worker has an address of each family, and must not count twice.
         return {address for address in addresses if ":" not in address} or addresses
 

@@ -16,7 +16,7 @@ from router.fleet.discovery.access import Access, NoAccess, account_access, in_c
 from router.fleet.discovery.kube_api import PodApi
 from router.fleet.discovery.kubeconfig import Kubeconfig
 from router.fleet.discovery.roster import Roster
-from router.fleet.discovery.source import Found, Publish
+from router.fleet.discovery.source import Found, Publish, report
 from router.options import RouterOptions
 from router.tasks import repeat
 
@@ -88,13 +88,13 @@ class PodDiscovery:
         self._publish(publish)
         async with api.watch(version, self._relist_seconds) as changes:
             # Only now, or an account that may list but not watch would look well half the time.
-            self.error = self._complaint()
+            report(self, self._complaint())
             async for pod, is_deleted in changes:
                 if is_deleted:
                     self._roster.remove(pod)
                 else:
                     self._roster.update(pod)
-                self.error = self._complaint()
+                report(self, self._complaint())
                 self._publish(publish)
         self._backoff = 1
 
@@ -114,7 +114,7 @@ class PodDiscovery:
         return f"{first} Other Pods with faults: {len(others)}." if others else first or None
 
     def _away(self, cause: str) -> None:
-        self.error = f"Pods cannot be followed at {self._server}: {cause} Known workers are kept."
+        report(self, f"Pods cannot be followed at {self._server}: {cause} Known workers are kept.")
 
     def _fix(self, error: CallFailed) -> str:
         return {

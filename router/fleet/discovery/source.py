@@ -1,9 +1,12 @@
 """What every source of workers offers."""
 
+import logging
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from router.fleet.spec import WorkerSpec
+
+log = logging.getLogger(__name__)
 
 
 class Found(NamedTuple):
@@ -22,3 +25,12 @@ class Discovery(Protocol):
 
     async def run(self, publish: Publish) -> None:
         """Runs until cancelled. Each call gives the whole list; none while the source is away."""
+
+
+def report(source: Discovery, error: str | None) -> None:
+    """Sets the source's error, and logs it once however long it lasts."""
+    if error and error != source.error:
+        log.warning("%s", error)
+    elif source.error and not error:
+        log.info("Discovery (%s) has no problem now", source.name)
+    source.error = error

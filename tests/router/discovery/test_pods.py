@@ -113,7 +113,7 @@ async def test_the_fleet_is_kept_while_the_server_is_away(api, discover):
     assert len(lists) == 2
 
 
-async def test_an_account_that_cannot_watch_is_told_so_throughout(api, discover):
+async def test_an_account_that_cannot_watch_is_told_so_throughout(api, discover, caplog):
     api.put(pod("a"))
     discovery, errors = discover(), []
 
@@ -125,6 +125,7 @@ async def test_an_account_that_cannot_watch_is_told_so_throughout(api, discover)
     async with following(discovery):
         await until(lambda: len(errors) > 5)
     assert all("a Role that may list and watch pods in llm" in error for error in errors[2:])
+    assert caplog.messages == [errors[-1]]
 
 
 async def test_bad_annotations_are_reported_until_mended(api, discover):

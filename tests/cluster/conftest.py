@@ -1,7 +1,7 @@
-import contextlib
-
 import pytest
 
+from tests.cluster.engine import Engine
+from tests.cluster.node import Node
 from tests.support.cluster import Cluster
 
 
@@ -17,6 +17,18 @@ def namespace(cluster):
 
 
 @pytest.fixture
-def stack():
-    with contextlib.ExitStack() as stack:
-        yield stack
+def node(namespace, tmp_path):
+    with Node(namespace, tmp_path) as node:
+        yield node
+
+
+@pytest.fixture
+def add_engine(namespace, node):
+    """Starts an engine, and makes the Pod that stands for it."""
+
+    def add(name, **status):
+        engine = node.enter_context(Engine(name))
+        namespace.add_pod(name, engine.annotations, **status)
+        return engine
+
+    return add

@@ -1,10 +1,13 @@
 """What the chart renders and refuses, with no cluster."""
 
 import json
+import re
 
 import pytest
 import yaml
 
+from api.settings import Settings
+from router.fleet.spec import WorkerSpec
 from tests.support.cluster import CHART, Refused, only, render, run
 
 pytestmark = pytest.mark.slow
@@ -115,3 +118,11 @@ def test_event_ports_are_open_only_to_the_router_and_the_engines():
     assert policy["podSelector"] == engines
     assert anyone == {"ports": [{"port": 8000}]}
     assert [peer["podSelector"] for peer in trusted["from"]] == [router, engines]
+
+
+def test_the_schema_knows_the_routers_settings_and_a_workers_fields():
+    schema = json.loads((CHART / "values.schema.json").read_text())["properties"]
+    (set_elsewhere,) = schema["config"]["patternProperties"]
+    settings = {name for name in Settings.model_fields if not re.match(set_elsewhere, name)}
+    assert schema["config"]["properties"].keys() == settings
+    assert schema["workers"]["items"]["properties"].keys() == WorkerSpec.model_fields.keys()

@@ -17,7 +17,7 @@ import yaml
 from tests.support.tools import ROOT, need
 
 CHART = ROOT / "charts" / "kvrouter"
-PATIENCE_SECONDS = 90
+PATIENCE_SECONDS = 60
 
 
 def free_port():

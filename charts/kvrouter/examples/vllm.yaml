@@ -5,6 +5,8 @@ metadata:
   name: vllm
 spec:
   replicas: 2
+  # The first pull of the image and the model is slow.
+  progressDeadlineSeconds: 1800
   selector:
     matchLabels: {app: vllm}
   template:

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 import urllib.request
 
 
@@ -19,7 +20,11 @@ def get(path: str) -> bytes:
 
 
 get("/readyz")
-workers = json.loads(get("/v1/workers"))["workers"]
+for _ in range(30):  # an engine that has only just turned Ready is still being probed
+    workers = json.loads(get("/v1/workers"))["workers"]
+    if not any(worker["state"] in ("starting", "warming") for worker in workers):
+        break
+    time.sleep(1)
 for worker in workers:
     print(f"{worker['id']}: {worker['state']}")
     for problem in worker["problems"]:

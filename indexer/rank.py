@@ -4,16 +4,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from indexer.events.model import (
-    Cleared,
-    Event,
-    Outcome,
-    Removed,
-    Shape,
-    Stored,
-    Tier,
-    tier_of,
-)
+from indexer.events.model import GPU, Cleared, Event, Outcome, Removed, Shape, Stored, Tier, tier_of
 from indexer.groups import MAX_GROUPS, CacheGroups, is_full_attention
 from indexer.healing import Healer
 from indexer.identity import key_event
@@ -116,7 +107,7 @@ class RankIndex:
         restored = any(at > revision and keys.startswith(first) for at, first in stores)
         out_of_sight = len(stores) == _RECENT_STORES and stores[0][0] > revision
         for tier, table in self.spine.tiers.items():
-            table.cap_copies(keys, 1 if restored or (out_of_sight and tier is Tier.GPU) else 0)
+            table.cap_copies(keys, 1 if restored or (out_of_sight and tier is GPU) else 0)
         if self.healer:
             self.healer.disbelieve(keys)
         self.revision += 1
@@ -137,7 +128,7 @@ class RankIndex:
         self.revision += 1
         self.groups.clear(tier)
         self.open_tier(tier)
-        if tier is Tier.GPU:
+        if tier is GPU:
             self.turnover = Turnover()
             self.stop_healing()
         elif tier is Tier.CPU:
@@ -164,7 +155,7 @@ class RankIndex:
 
     def _apply_clear(self) -> None:
         # vLLM's offload tiers outlive a reset. SGLang's do not.
-        for tier in list(self.spine.tiers) if self.traits.clear_drops_every_tier else [Tier.GPU]:
+        for tier in list(self.spine.tiers) if self.traits.clear_drops_every_tier else [GPU]:
             self.clear_tier(tier)
 
     def _remove(self, event: Removed, now: float) -> str | None:
@@ -176,7 +167,7 @@ class RankIndex:
         if event.group != groups.spine or tier not in self.spine.tiers:
             return None
         table = self.spine.tiers[tier]
-        if tier is Tier.GPU:
+        if tier is GPU:
             self.turnover.note_evicted(len(table), now)
             if len(self.spine.tiers) > 1 or groups.spine_is_stand_in:
                 self.spine.remember(event.hashes)
@@ -200,9 +191,9 @@ class RankIndex:
         if event.group in groups.side:
             groups.side[event.group].store(event, tier, self.traits.counts_copies)
             groups.offer_stand_in(event)
-            if event.group != groups.spine or not (event.dense or tier is not Tier.GPU):
+            if event.group != groups.spine or not (event.dense or tier is not GPU):
                 return None
-        if tier is not Tier.GPU:
+        if tier is not GPU:
             self._note_offload_tier(event, tier, now)
             # Offload events lack tokens or salts, so what the GPU's events said comes first.
             if self._store_known(event, tier):
@@ -257,7 +248,7 @@ class RankIndex:
 
     def _store_by_tokens(self, event: Stored, tier: Tier, now: float) -> str | None:
         if not event.dense:
-            return "malformed" if event.tokens and tier is Tier.GPU else "unknown_block"
+            return "malformed" if event.tokens and tier is GPU else "unknown_block"
         if (event.block_size, event.lookahead) != self.learnt_shape:
             if not self._changes_shape(event, tier):
                 return "other_block_size"
@@ -278,13 +269,13 @@ class RankIndex:
     def _changes_shape(self, event: Stored, tier: Tier) -> bool:
         """One smaller block is a partial entry. Anything else means that the size has changed."""
         is_partial = len(event.hashes) == HASH_BYTES and event.block_size < self.shape.block_size
-        return tier is Tier.GPU and (not self.spine.blocks or not is_partial)
+        return tier is GPU and (not self.spine.blocks or not is_partial)
 
     def _add(
         self, event: Stored, tier: Tier, hashes: bytes, keys: bytes, salt_hash: int, now: float
     ) -> None:
         self.spine.tiers[tier].add(hashes, keys, salt_hash, self.traits.counts_copies)
-        if tier is Tier.GPU:
+        if tier is GPU:
             self.turnover.note_stored(len(keys) // HASH_BYTES, now)
             if keys:
                 self._recent_stores.append((self.revision, keys[:HASH_BYTES]))

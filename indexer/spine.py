@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from indexer.events.model import Tier
+from indexer.events.model import GPU, Tier
 from indexer.identity import ROOT, Parent
 from indexer.kernel import BlockTable
 from indexer.lanes import Lanes
@@ -13,7 +13,7 @@ _EVICTED_PER_GENERATION = 32_768
 class Spine:
     def __init__(self, lanes: Lanes, owner: int) -> None:
         self._lanes, self._owner = lanes, owner
-        self.tiers = {Tier.GPU: lanes.open(owner, Tier.GPU)}
+        self.tiers = {GPU: lanes.open(owner, GPU)}
         self._evicted: list[BlockTable] = []  # the newer generation first
         self.closed = False
 
@@ -34,7 +34,7 @@ class Spine:
 
     def remember(self, hashes: bytes) -> None:
         """Keep the keys of blocks about to leave the GPU: their offload may be announced later."""
-        found, keys, _ = self.tiers[Tier.GPU].lookup(hashes)
+        found, keys, _ = self.tiers[GPU].lookup(hashes)
         if not self._evicted or len(self._evicted[0]) > _EVICTED_PER_GENERATION:
             if len(self._evicted) == 2:
                 self._lanes.close(self._evicted.pop())

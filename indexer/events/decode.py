@@ -88,6 +88,7 @@ _envelopes = msgspec.msgpack.Decoder(_Envelope)
 _maps = msgspec.msgpack.Decoder(_StoredMap | _RemovedMap | _ClearedMap)
 _arrays = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedArray)
 _anything = msgspec.msgpack.Decoder()
+_STORED, _CLEARED = (_StoredMap, _StoredArray), (_ClearedMap, _ClearedArray)
 _ARRAY_MARKERS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 
 
@@ -123,13 +124,13 @@ def _as_msgpack(value: object) -> Raw:
 def _decode_event(raw: RawEvent) -> Event:
     try:
         wire = (_arrays if raw.fields[0] in _ARRAY_MARKERS else _maps).decode(raw.fields)
-        if isinstance(wire, _ClearedMap | _ClearedArray):
+        if isinstance(wire, _CLEARED):
             return Cleared(raw.count)
         if raw.hashes is None:
             return Skipped("malformed", raw.count)
         if getattr(wire, "ownership", None) not in _KNOWN_OWNERS:
             return Skipped("unknown_owner", raw.count)
-        if isinstance(wire, _StoredMap | _StoredArray):
+        if isinstance(wire, _STORED):
             return _stored(wire, raw, raw.hashes)
         return Removed(raw.hashes, wire.medium, getattr(wire, "group_idx", 0) or 0, raw.count)
     except (TypeError, ValueError, OverflowError, *DECODE_ERRORS) as error:

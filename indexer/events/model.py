@@ -13,6 +13,9 @@ class Tier(IntEnum):
     DISK = 2
 
 
+GPU = Tier.GPU  # for each event's path: looking a member up costs as much as a call
+
+
 class Shape(NamedTuple):
     """How an engine cuts a prompt. With EAGLE a block's hash also covers the next token."""
 
@@ -75,6 +78,7 @@ class Outcome(NamedTuple):
 
 
 _TIERS = {
+    None: Tier.GPU,  # engines from before offloading name no medium
     "GPU": Tier.GPU,
     "CPU": Tier.CPU,
     "CPU_PINNED": Tier.CPU,
@@ -85,5 +89,4 @@ _TIERS = {
 
 
 def tier_of(medium: str | None) -> Tier | None:
-    """Engines from before offloading name no medium."""
-    return Tier.GPU if medium is None else _TIERS.get(medium.upper())
+    return _TIERS.get(medium if medium in _TIERS else str(medium).upper())

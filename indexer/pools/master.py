@@ -77,7 +77,8 @@ class PoolMaster:
         except (aiohttp.ClientError, TimeoutError, *DECODE_ERRORS) as error:
             self.outcomes["failed"] += 1
             # A response error would print the whole query.
-            self.error = f"status {e}" if (e := getattr(error, "status", 0)) else repr(error)[:200]
+            status = getattr(error, "status", 0)
+            self.error = f"status {status}" if status else f"{type(error).__name__}: {error}"[:200]
             self._paused_until = time.monotonic() + _PAUSE_AFTER_FAILURE_SECONDS
 
     async def _look_up_group(self, chunks: list[Chunk]) -> None:

@@ -1,0 +1,55 @@
+PYTHON ?= python3
+BIN := .venv/bin
+KERNEL := $(wildcard indexer/kernel/*.pyx indexer/kernel/*.pxi indexer/kernel/*.h)
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
+CONDA := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
+export PATH := $(PATH):$(CURDIR)/.tools/bin
+
+.PHONY: run test test-all lint fuzz bench redis clean
+
+run: .venv/.built
+	$(BIN)/kvrouter demo $(ARGS)
+
+test: .venv/.dev redis
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: test
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+fuzz: .venv/.dev
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks.run $(ARGS)
+
+# Without it the tests that need Redis are skipped, and say so.
+redis:
+	@command -v redis-server >/dev/null || test -z "$(CONDA)" || \
+		$(CONDA) $(if $(wildcard .tools/conda-meta),install,create) --yes --quiet \
+			--prefix $(CURDIR)/.tools --override-channels --channel conda-forge redis-server || \
+		echo "redis-server could not be installed; its tests will be skipped."
+
+clean:
+	rm -rf .venv .tools build dist *.egg-info indexer/kernel/*.so
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "kvrouter needs Python 3.11 or later. Try: make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/.built: pyproject.toml setup.py constraints.txt $(KERNEL) | $(BIN)/pip
+	@echo "Installing into .venv and compiling the kernel; this takes a minute or two."
+	$(PIP) --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml setup.py constraints.txt $(KERNEL) | $(BIN)/pip
+	@echo "Installing the test tools into .venv and compiling the kernel."
+	$(PIP) --editable '.[dev]'
+	@touch $@ .venv/.built

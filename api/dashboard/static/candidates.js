@@ -22,20 +22,35 @@ const termsOf = (costs) => Object.entries(costs).filter(([term]) => term !== "to
 export function candidateList(candidates) {
   if (!candidates.length) return empty("No costs were recorded for this decision.");
   const shown = candidates.slice(0, SHOWN);
-  const longest = Math.max(...shown.map(({ costs }) => sum(termsOf(costs).map(([, cost]) => Math.max(0, cost)))));
+  const longest = Math.max(
+    ...shown.map(({ costs }) => sum(termsOf(costs).map(([, cost]) => Math.max(0, cost)))),
+  );
   const hasRanks = candidates.some((candidate) => candidate.dp_rank);
   return [
-    html("ol.candidates", shown.map((candidate, n) => candidateItem(candidate, n === 0, longest, hasRanks))),
+    html(
+      "ol.candidates",
+      shown.map((candidate, n) => candidateItem(candidate, n === 0, longest, hasRanks)),
+    ),
     candidates.length > SHOWN && html("p.muted", `And ${count(candidates.length - SHOWN)} more.`),
   ];
 }
 
-function candidateItem({ worker, dp_rank: rank, overlap_tokens: cached, costs }, isChosen, longest, hasRanks) {
+function candidateItem(
+  { worker, dp_rank: rank, overlap_tokens: cached, costs },
+  isChosen,
+  longest,
+  hasRanks,
+) {
   const hasTotal = "total" in costs;
   const terms = termsOf(costs).filter(([, cost]) => cost || !hasTotal);
-  const piece = ([term, cost]) => cost > 0 && html("span", { "data-term": term, "--share": cost / longest });
+  const piece = ([term, cost]) =>
+    cost > 0 && html("span", { "data-term": term, "--share": cost / longest });
   const label = ([term, cost]) =>
-    html("span", { "data-term": term, title: TERMS[term] }, `${words(term)} ${term === "requests" ? count(cost) : duration(cost)}`);
+    html(
+      "span",
+      { "data-term": term, title: TERMS[term] },
+      `${words(term)} ${term === "requests" ? count(cost) : duration(cost)}`,
+    );
   return html(
     "li",
     html(
@@ -43,10 +58,9 @@ function candidateItem({ worker, dp_rank: rank, overlap_tokens: cached, costs },
       name(worker),
       hasRanks && html("span.muted", `rank ${rank}`),
       isChosen && html("span.badge", { "data-tone": "good" }, "Chosen"),
-      html("span.muted.end", `${plural(cached, "token")} cached`),
-      hasTotal && html("strong", duration(costs.total)),
+      hasTotal && html("strong.end", duration(costs.total)),
     ),
     hasTotal && html("div.stack", { "aria-hidden": true }, terms.map(piece)),
-    html("div.terms", terms.map(label)),
+    html("div.terms", html("b", `${plural(cached, "token")} cached`), terms.map(label)),
   );
 }

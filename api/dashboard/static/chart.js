@@ -7,7 +7,8 @@ import { ratesOf } from "./rates.js";
 
 const SERIES = { actual: "Actual", predicted: "Predicted", engine: "Engine counters" };
 const SMOOTHED_STEPS = 5;
-const SPANS_SECONDS = [60, 120, 300, 600, 900];
+const SHORTEST_SPAN_SECONDS = 60;
+const BACK_TO_FRONT = ["engine", "actual", "predicted"]; // dashes on top, so agreement shows both
 const TICKS_SECONDS = [15, 30, 60, 120, 300];
 const TICK_PIXELS = 80;
 const MARGIN = { left: 38, right: 8, top: 8, bottom: 22 };
@@ -17,14 +18,16 @@ let points = [];
 let cursorAt = null;
 
 export function showChart({ history }) {
-  points = history.map(({ at }, n) => ({ at, ...ratesOf(history.slice(Math.max(0, n + 1 - SMOOTHED_STEPS), n + 1)) }));
+  points = history.map(({ at }, n) => ({
+    at,
+    ...ratesOf(history.slice(Math.max(0, n + 1 - SMOOTHED_STEPS), n + 1)),
+  }));
   draw();
 }
 
 function scales() {
   const end = points.at(-1).at;
-  const span = SPANS_SECONDS.find((seconds) => 1.2 * seconds >= end - points[0].at) ?? SPANS_SECONDS.at(-1);
-  const seconds = Math.max(span, end - points[0].at);
+  const seconds = Math.max(SHORTEST_SPAN_SECONDS, end - points[0].at);
   const width = chart.clientWidth - MARGIN.left - MARGIN.right;
   const height = chart.clientHeight - MARGIN.top - MARGIN.bottom;
   return {
@@ -37,12 +40,16 @@ function scales() {
 }
 
 function draw() {
-  const known = Object.keys(SERIES).filter((series) => points.some((point) => point[series] !== null));
+  const known = Object.keys(SERIES).filter((series) =>
+    points.some((point) => point[series] !== null),
+  );
   const cursor = points.find((point) => point.at === cursorAt);
   refresh(
     byId("legend"),
     cursor && html("span", timeOfDay(cursor.at)),
-    known.map((series) => html(`span.${series}`, SERIES[series], cursor && html("b", ` ${percent(cursor[series])}`))),
+    known.map((series) =>
+      html(`span.${series}`, SERIES[series], cursor && html("b", ` ${percent(cursor[series])}`)),
+    ),
   );
   chart.classList.toggle("blank", !known.length);
   if (!known.length) return patch(chart, empty("The hit rate appears with the first requests."));
@@ -51,8 +58,14 @@ function draw() {
     "svg",
     { "aria-hidden": true },
     svg("g", axes(scale)),
-    [...known].reverse().map((series) => svg(`g.${series}`, lines(series, scale))),
-    cursor && svg("line.cursor", { x1: scale.x(cursor.at), x2: scale.x(cursor.at), y1: scale.y(0), y2: scale.y(1) }),
+    BACK_TO_FRONT.map((series) => svg(`g.${series}`, lines(series, scale))),
+    cursor &&
+      svg("line.cursor", {
+        x1: scale.x(cursor.at),
+        x2: scale.x(cursor.at),
+        y1: scale.y(0),
+        y2: scale.y(1),
+      }),
   );
   patch(chart, picture);
 }
@@ -62,10 +75,17 @@ function axes({ x, y, end, seconds, width }) {
     svg("line.grid", { x1: MARGIN.left, x2: x(end), y1: y(share), y2: y(share) }),
     svg("text", { x: MARGIN.left - 7, y: y(share) + 4, "text-anchor": "end" }, percent(share)),
   ]);
-  const step = TICKS_SECONDS.find((tick) => (width * tick) / seconds >= TICK_PIXELS) ?? TICKS_SECONDS.at(-1);
+  const step =
+    TICKS_SECONDS.find((tick) => (width * tick) / seconds >= TICK_PIXELS) ?? TICKS_SECONDS.at(-1);
   for (let ago = 0; ago <= seconds; ago += step) {
     const label = ago % 60 ? `−${ago} s` : `−${ago / 60} min`;
-    marks.push(svg("text", { x: x(end - ago), y: y(0) + 18, "text-anchor": ago ? "middle" : "end" }, ago ? label : "now"));
+    marks.push(
+      svg(
+        "text",
+        { x: x(end - ago), y: y(0) + 18, "text-anchor": ago ? "middle" : "end" },
+        ago ? label : "now",
+      ),
+    );
   }
   return marks;
 }
@@ -79,7 +99,8 @@ function lines(series, { x, y }) {
   return runs
     .filter((run) => run.length)
     .map((run) => [
-      series === "actual" && svg("path.area", { d: `M${run[0][0]},${y(0)}L${run.join("L")}V${y(0)}Z` }),
+      series === "actual" &&
+        svg("path.area", { d: `M${run[0][0]},${y(0)}L${run.join("L")}V${y(0)}Z` }),
       svg("path.line", { d: `M${run.join("L")}h0` }), // the empty step makes a lone point a dot
     ]);
 }
@@ -92,7 +113,8 @@ function moveCursor(point) {
 chart.addEventListener("pointermove", (event) => {
   if (!points.length) return;
   const { x } = scales();
-  const distance = (point) => Math.abs(x(point.at) - event.clientX + chart.getBoundingClientRect().left);
+  const distance = (point) =>
+    Math.abs(x(point.at) - event.clientX + chart.getBoundingClientRect().left);
   moveCursor(points.reduce((best, point) => (distance(point) < distance(best) ? point : best)));
 });
 chart.addEventListener("keydown", (event) => {
@@ -104,5 +126,6 @@ chart.addEventListener("keydown", (event) => {
   event.preventDefault();
   moveCursor(points[Math.max(0, Math.min(last, wanted))]);
 });
-for (const leaving of ["pointerleave", "blur"]) chart.addEventListener(leaving, () => moveCursor(null));
+for (const leaving of ["pointerleave", "blur"])
+  chart.addEventListener(leaving, () => moveCursor(null));
 new ResizeObserver(draw).observe(chart);

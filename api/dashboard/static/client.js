@@ -37,7 +37,8 @@ export function setKey(given) {
 }
 
 /** A header takes one character for each byte. */
-const asBytes = (text) => Array.from(new TextEncoder().encode(text), (b) => String.fromCharCode(b)).join("");
+const asBytes = (text) =>
+  Array.from(new TextEncoder().encode(text), (b) => String.fromCharCode(b)).join("");
 
 async function send(path, body) {
   const headers = {};
@@ -45,9 +46,17 @@ async function send(path, body) {
   if (body) headers["Content-Type"] = "application/json";
   const signal = AbortSignal.timeout(TIMEOUT_SECONDS * 1000);
   try {
-    return await fetch(path, { method: body ? "POST" : "GET", headers, body, signal, cache: "no-store" });
+    return await fetch(path, {
+      method: body ? "POST" : "GET",
+      headers,
+      body,
+      signal,
+      cache: "no-store",
+    });
   } catch {
-    throw new CallFailed(signal.aborted ? `No answer came in ${TIMEOUT_SECONDS} seconds.` : "The connection failed.");
+    throw new CallFailed(
+      signal.aborted ? `No answer came in ${TIMEOUT_SECONDS} seconds.` : "The connection failed.",
+    );
   }
 }
 
@@ -56,7 +65,9 @@ async function call(path, body) {
   const answer = await response.json().catch(() => null);
   if (response.ok && answer) return answer;
   if (answer?.error?.message) throw new CallFailed(answer.error.message, answer.error.code);
-  throw new CallFailed(`The answer (HTTP ${response.status}) was cut short or was not the router's.`);
+  throw new CallFailed(
+    `The answer (HTTP ${response.status}) was cut short or was not the router's.`,
+  );
 }
 
 export const fetchData = () => call("dashboard/data");

@@ -12,7 +12,12 @@ export function showDecisions({ decisions }) {
   const list = byId("decisions");
   if (hold(list, isInUse(list))) return;
   if (!decisions.length) refresh(list, empty("Decisions appear here as requests arrive."));
-  else refresh(list, headings("Time", "Worker", "Tokens cached", "Reason"), decisions.slice(0, SHOWN).map(decisionRow));
+  else
+    refresh(
+      list,
+      headings("Time", "Worker", "Tokens cached", "Reason"),
+      decisions.slice(0, SHOWN).map(decisionRow),
+    );
 }
 
 function decisionRow(decision) {
@@ -29,7 +34,13 @@ function decisionRow(decision) {
     ),
     html(
       "div.opened",
-      html("p.muted", "For ", html("bdi", decision.model), `. ${meaningOf(reason)}`, prefill !== null && " These are the candidates for its prefill."),
+      html(
+        "p.muted",
+        "For ",
+        html("bdi", decision.model),
+        `. ${meaningOf(reason)}`,
+        prefill !== null && " These are the candidates for its prefill.",
+      ),
       candidateList(decision.candidates),
     ),
   );

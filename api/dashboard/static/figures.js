@@ -4,7 +4,8 @@ import { byId, html, refresh } from "./dom.js";
 import { UNKNOWN, compact, count, percent, plural, ratio, sum } from "./format.js";
 import { recentRates } from "./rates.js";
 
-const figure = (label, value, note) => html("div", html("dt", label), html("dd.figure", value), html("dd.muted", note));
+const figure = (label, value, note) =>
+  html("div", html("dt", label), html("dd.figure", value), html("dd.muted", note));
 
 function actualNote({ actual, engine, requests }) {
   if (actual !== null) return "last minute, by replies";
@@ -16,13 +17,26 @@ export function showFigures(data) {
   const recent = recentRates(data);
   const ready = data.workers.filter((worker) => worker.state === "ready").length;
   const active = sum(data.workers.map((worker) => worker.active_requests));
-  const perSecond = recent.perSecond > 0 && recent.perSecond < 0.05 ? "<0.1" : compact(recent.perSecond);
+  const perSecond =
+    recent.perSecond > 0 && recent.perSecond < 0.05 ? "<0.1" : compact(recent.perSecond);
   refresh(
     byId("figures"),
     figure("Actual hit rate", percent(recent.actual ?? recent.engine), actualNote(recent)),
     figure("Predicted hit rate", percent(recent.predicted), "last minute, all requests"),
-    figure("Requests a second", recent.perSecond === null ? UNKNOWN : perSecond, `${count(active)} in flight, ${count(data.held_requests)} held`),
-    figure("Workers ready", `${count(ready)} of ${count(data.workers.length)}`, plural(data.models.length, "model")),
-    figure("Blocks indexed", compact(data.blocks), `${percent(ratio(data.blocks, data.max_blocks))} of the limit`),
+    figure(
+      "Requests a second",
+      recent.perSecond === null ? UNKNOWN : perSecond,
+      `${count(active)} in flight, ${count(data.held_requests)} held`,
+    ),
+    figure(
+      "Workers ready",
+      `${count(ready)} of ${count(data.workers.length)}`,
+      plural(data.models.length, "model"),
+    ),
+    figure(
+      "Blocks indexed",
+      compact(data.blocks),
+      `${percent(ratio(data.blocks, data.max_blocks))} of the limit`,
+    ),
   );
 }

@@ -14,7 +14,15 @@ import { problemsOf, verdictOf } from "./verdict.js";
 import { showWorkers } from "./workers.js";
 
 const POLL_MILLISECONDS = 2000;
-const PANELS = [showFigures, showChart, showReasons, showWorkers, showDecisions, showPrefixes, showModels];
+const PANELS = [
+  showFigures,
+  showChart,
+  showReasons,
+  showWorkers,
+  showDecisions,
+  showPrefixes,
+  showModels,
+];
 
 let timer;
 let latestPoll = 0;
@@ -51,7 +59,11 @@ function askForKey(error) {
   setKey(null);
   enter("locked");
   showConnection("neutral", "Locked");
-  showVerdict({ tone: "neutral", title: "Enter the admin key", detail: "It is the router's `--admin-key`, and is kept only in this tab." });
+  showVerdict({
+    tone: "neutral",
+    title: "Enter the admin key",
+    detail: "It is the router's `--admin-key`, and is kept only in this tab.",
+  });
   byId("key").focus();
 }
 
@@ -64,7 +76,11 @@ function showFailure(error) {
   }
   const age = answeredAt === null ? "" : ` The figures below are from ${timeOfDay(answeredAt)}.`;
   showConnection("bad", "Offline");
-  showVerdict({ tone: "bad", title: "The router is not answering", detail: `${error.message} This page keeps trying.${age}` });
+  showVerdict({
+    tone: "bad",
+    title: "The router is not answering",
+    detail: `${error.message} This page keeps trying.${age}`,
+  });
 }
 
 function stopPolling() {

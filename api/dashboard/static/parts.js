@@ -3,7 +3,7 @@
 import { html } from "./dom.js";
 
 /** A worker's or model's name: cut short where it does not fit, and whole in its tooltip. */
-export const name = (text) => html("bdi.name", { title: text }, text);
+export const name = (text) => html("span.name", { title: text }, html("bdi", text));
 
 export const empty = (text) => html("p.empty", text);
 
@@ -14,7 +14,11 @@ export const cell = (label, ...content) =>
   html("span.cell", html("span.label", `${label} `), html("span.value", content));
 
 export const headings = (...labels) =>
-  html("div.row.headings", { "aria-hidden": true }, labels.map((label) => html("span", label)));
+  html(
+    "div.row.headings",
+    { "aria-hidden": true },
+    labels.map((label) => html("span", label)),
+  );
 
 /** Sets the router's `quoted commands` and --flags in code type. */
 export function prose(message) {

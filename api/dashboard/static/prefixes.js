@@ -26,7 +26,10 @@ export function showPrefixes(data) {
   refresh(
     byId("prefixes"),
     all.length
-      ? html("ul", all.map((prefix) => prefixItem(prefix, longest, data.models.length > 1)))
+      ? html(
+          "ul",
+          all.map((prefix) => prefixItem(prefix, longest, data.models.length > 1)),
+        )
       : empty("A prefix appears here once a request finds it cached."),
     unshown > 0 && html("p.muted", `And ${count(unshown)} more named, at /v1/prefixes.`),
   );
@@ -37,7 +40,12 @@ function prefixItem({ id, model, tokens, note, holders }, longest, showsModel) {
   const layers = holders.filter((_, n) => n % Math.ceil(holders.length / LAYERS) === 0);
   const others = holders.length - NAMED_HOLDERS;
   const holder = ([worker, held]) =>
-    html("span.chip", { "data-whole": held >= tokens ? "" : null }, name(worker), held < tokens && html("span.muted", percent(held / tokens)));
+    html(
+      "span.chip",
+      { "data-whole": held >= tokens ? "" : null },
+      name(worker),
+      held < tokens && html("span.muted", percent(held / tokens)),
+    );
   return html(
     "li",
     html(
@@ -47,7 +55,12 @@ function prefixItem({ id, model, tokens, note, holders }, longest, showsModel) {
       showsModel && html("span.muted.key", name(model)),
       html("span.muted.end", note),
     ),
-    tokens > 0 && html("div.layers", { "--share": tokens / longest, "aria-hidden": true }, layers.map(([, held]) => html("span", { "--share": held / tokens }))),
+    tokens > 0 &&
+      html(
+        "div.layers",
+        { "--share": tokens / longest, "aria-hidden": true },
+        layers.map(([, held]) => html("span", { "--share": held / tokens })),
+      ),
     html(
       "div.chips",
       holders.slice(0, NAMED_HOLDERS).map(holder),

@@ -17,7 +17,10 @@ let latestQuestion = 0;
 
 export function showModels({ models }) {
   const chosen = model.value;
-  patch(model, models.map((name) => html("option", { "data-key": name, value: name }, name)));
+  patch(
+    model,
+    models.map((name) => html("option", { "data-key": name, value: name }, name)),
+  );
   if (model.value !== chosen && models.includes(chosen)) model.value = chosen;
   model.hidden = !models.length;
 }
@@ -26,18 +29,28 @@ function answerView(answer) {
   const { prefill, reason } = answer;
   return [
     html("h3", "It would go to ", html("bdi", answer.worker), " ", reasonBadge(reason)),
-    html("p.muted", `${count(answer.overlap_tokens)} of ${plural(answer.prompt_tokens, "token")} cached. ${meaningOf(reason)}`),
+    html(
+      "p.muted",
+      `${count(answer.overlap_tokens)} of ${plural(answer.prompt_tokens, "token")} cached. ${meaningOf(reason)}`,
+    ),
     candidateList(answer.candidates ?? []),
-    prefill !== undefined && [html("h3", "Prefilled by ", html("bdi", prefill)), candidateList(answer.prefill_candidates ?? [])],
+    prefill !== undefined && [
+      html("h3", "Prefilled by ", html("bdi", prefill)),
+      candidateList(answer.prefill_candidates ?? []),
+    ],
   ];
 }
 
 async function ask() {
-  if (!model.value) return html("p.error", "No worker serves a model yet, so there is nowhere to go.");
+  if (!model.value)
+    return html("p.error", "No worker serves a model yet, so there is nowhere to go.");
   try {
-    return answerView(await fetchRoute(questionOf(box.value, form.elements.kind.value, model.value)));
+    return answerView(
+      await fetchRoute(questionOf(box.value, form.elements.kind.value, model.value)),
+    );
   } catch (error) {
-    if (error instanceof SyntaxError) return html("p.error", `That JSON cannot be used. ${error.message}`);
+    if (error instanceof SyntaxError)
+      return html("p.error", `That JSON cannot be used. ${error.message}`);
     if (error instanceof CallFailed) return html("p.error", prose(error.message));
     throw error;
   }
@@ -55,8 +68,10 @@ form.addEventListener("submit", async (event) => {
 box.addEventListener("input", () => {
   const { kind } = form.elements;
   const isRequest = looksLikeRequest(box.value);
-  if (isRequest && !wasRequest && kind.value !== "json") [textKind, kind.value] = [kind.value, "json"];
-  else if (wasRequest && kind.value === "json" && !/^\s*[[{]/.test(box.value)) kind.value = textKind;
+  if (isRequest && !wasRequest && kind.value !== "json")
+    [textKind, kind.value] = [kind.value, "json"];
+  else if (wasRequest && kind.value === "json" && !/^\s*[[{]/.test(box.value))
+    kind.value = textKind;
   wasRequest = isRequest;
 });
 

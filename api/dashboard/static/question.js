@@ -5,7 +5,8 @@ const PROMPT_FIELDS = ["messages", "prompt", "token_ids", "block_hashes"];
 export function looksLikeRequest(text) {
   try {
     const given = JSON.parse(text);
-    if (Array.isArray(given)) return given.length > 0 && given.every((item) => Number.isInteger(item) || item?.role);
+    if (Array.isArray(given))
+      return given.length > 0 && given.every((item) => Number.isInteger(item) || item?.role);
     return PROMPT_FIELDS.some((field) => field in given);
   } catch {
     return false;
@@ -14,11 +15,16 @@ export function looksLikeRequest(text) {
 
 /** `kind` is chat, raw or json. Throws a SyntaxError that says what is wrong with the JSON. */
 export function questionOf(text, kind, model) {
-  if (kind === "chat") return JSON.stringify({ model, messages: [{ role: "user", content: text }], explain: true });
+  if (kind === "chat")
+    return JSON.stringify({ model, messages: [{ role: "user", content: text }], explain: true });
   if (kind === "raw") return JSON.stringify({ model, prompt: text, explain: true });
   const given = JSON.parse(text);
   if (Array.isArray(given)) {
-    return JSON.stringify({ model, [typeof given[0] === "number" ? "token_ids" : "messages"]: given, explain: true });
+    return JSON.stringify({
+      model,
+      [typeof given[0] === "number" ? "token_ids" : "messages"]: given,
+      explain: true,
+    });
   }
   if (given === null || typeof given !== "object" || !Object.keys(given).length) {
     throw new SyntaxError("Give a request, a list of messages or a list of token ids.");

@@ -20,7 +20,8 @@ const REASONS = {
 
 const toneOf = (reason) => REASONS[reason]?.[0] ?? "neutral";
 export const meaningOf = (reason) => REASONS[reason]?.[1] ?? "";
-export const reasonBadge = (reason) => html("span.badge", { "data-tone": toneOf(reason), title: meaningOf(reason) }, words(reason));
+export const reasonBadge = (reason) =>
+  html("span.badge", { "data-tone": toneOf(reason), title: meaningOf(reason) }, words(reason));
 
 export function showReasons({ reasons }) {
   const total = sum(Object.values(reasons));

@@ -14,7 +14,8 @@ export function problemsOf(data) {
   const byCode = new Map();
   const add = ({ code, message }, owner) => {
     const key = owner === null ? `${code} ${message}` : code;
-    if (!byCode.has(key)) byCode.set(key, { key, code, message, owners: new Set(), differs: false });
+    if (!byCode.has(key))
+      byCode.set(key, { key, code, message, owners: new Set(), differs: false });
     const group = byCode.get(key);
     if (owner !== null) group.owners.add(owner);
     group.differs ||= message !== group.message;
@@ -28,31 +29,61 @@ export function problemsOf(data) {
 
 export function verdictOf(data) {
   const recent = recentRates(data);
-  return ofFleet(data) ?? ofPolicy(data) ?? ofProblems(data, recent) ?? ofQuiet(data, recent) ?? ofHits(data, recent);
+  return (
+    ofFleet(data) ??
+    ofPolicy(data) ??
+    ofProblems(data, recent) ??
+    ofQuiet(data, recent) ??
+    ofHits(data, recent)
+  );
 }
 
-function ofFleet({ ready, workers }) {
-  if (!ready) return verdict("neutral", "Starting", "The router is restoring its state and catching up with the workers.");
+function ofFleet({ ready, workers, problems }) {
+  if (!ready)
+    return verdict(
+      "neutral",
+      "Starting",
+      "The router is restoring its state and catching up with the workers.",
+    );
+  if (!workers.length && problems.some(({ code }) => code !== "no_workers")) {
+    return verdict("bad", "No workers", "Requests fail until one joins. The cause may be below.");
+  }
   if (!workers.length) {
-    return verdict("neutral", "No workers yet", "Start the router with `--worker URL` or `--discover-pods SELECTOR`, or send a worker's URL to `POST /v1/workers`.");
+    return verdict(
+      "neutral",
+      "No workers yet",
+      "Start the router with `--worker URL` or `--discover-pods SELECTOR`, or send a worker's URL to `POST /v1/workers`.",
+    );
   }
   if (workers.some((worker) => worker.state === "ready")) return null;
   const states = [...new Set(workers.map((worker) => worker.state))];
-  const listed = states.map((state) => `${count(workers.filter((w) => w.state === state).length)} ${state}`);
+  const listed = states.map(
+    (state) => `${count(workers.filter((w) => w.state === state).length)} ${state}`,
+  );
   const isComing = states.every((state) => state === "starting" || state === "warming");
-  return verdict(isComing ? "neutral" : "bad", "No worker can take traffic", `Requests fail until one is ready: ${listed.join(", ")}.`);
+  return verdict(
+    isComing ? "neutral" : "bad",
+    "No worker can take traffic",
+    `Requests fail until one is ready: ${listed.join(", ")}.`,
+  );
 }
 
 function ofPolicy({ policy }) {
   if (!BLIND_POLICIES.includes(policy)) return null;
-  return verdict("warn", "Cache routing is off", `The ${policy} policy ignores what the workers hold. Start the router with \`--policy balanced\`.`);
+  return verdict(
+    "warn",
+    "Cache routing is off",
+    `The ${policy} policy ignores what the workers hold. Start the router with \`--policy balanced\`.`,
+  );
 }
 
 function ofProblems(data, recent) {
   const problems = problemsOf(data).length;
   if (!problems) return null;
   const troubled = data.workers.filter((worker) => worker.problems.length).length;
-  const scope = troubled ? `${count(troubled)} of ${plural(data.workers.length, "worker")} affected.` : "No worker reports a problem.";
+  const scope = troubled
+    ? `${count(troubled)} of ${plural(data.workers.length, "worker")} affected.`
+    : "No worker reports a problem.";
   const tone = troubled === data.workers.length ? "bad" : "warn";
   const title = `${plural(problems, "problem")} ${problems === 1 ? "needs" : "need"} attention`;
   return verdict(tone, title, recent.requests ? `${scope} ${evidence(recent)}` : scope);
@@ -61,14 +92,27 @@ function ofProblems(data, recent) {
 function ofQuiet(data, recent) {
   if (recent.requests) return null;
   if (!sum(Object.values(data.reasons))) {
-    return verdict("neutral", "No traffic yet", "Point an OpenAI client at this address, or ask `POST /v1/route` for a worker.");
+    return verdict(
+      "neutral",
+      "No traffic yet",
+      "Point an OpenAI client at this address, or ask `POST /v1/route` for a worker.",
+    );
   }
   // The history's open step is not in the data yet.
   if (data.decisions[0]?.at > data.now - 2 * data.history_step_seconds) return measuring();
-  return verdict("neutral", "No traffic in the last minute", "The fleet is ready, and reports no problem.");
+  return verdict(
+    "neutral",
+    "No traffic in the last minute",
+    "The fleet is ready, and reports no problem.",
+  );
 }
 
-const measuring = () => verdict("neutral", "Too few requests to tell", "Traffic is arriving. A hit needs a prompt that begins like an earlier one.");
+const measuring = () =>
+  verdict(
+    "neutral",
+    "Too few requests to tell",
+    "Traffic is arriving. A hit needs a prompt that begins like an earlier one.",
+  );
 
 function ofHits(data, recent) {
   const { actual, predictedOfChecked, checkedRequests, engine, predicted } = recent;
@@ -77,12 +121,21 @@ function ofHits(data, recent) {
       ? engine !== null && recent.requests >= ENOUGH_REQUESTS && fallsShort(engine, predicted)
       : checkedRequests >= ENOUGH_REQUESTS && fallsShort(actual, predictedOfChecked);
   if (isOverPredicted) {
-    return verdict("warn", "Engines find fewer hits than predicted", `${evidence(recent)} Run \`kvrouter doctor --worker URL\` to find the cause.`);
+    return verdict(
+      "warn",
+      "Engines find fewer hits than predicted",
+      `${evidence(recent)} Run \`kvrouter doctor --worker URL\` to find the cause.`,
+    );
   }
   if ((actual ?? engine ?? predicted ?? 0) < FEW_HITS) return ofFewHits(data, recent);
-  if (actual === null && engine === null) return verdict("good", "Cache routing is finding hits", evidence(recent));
+  if (actual === null && engine === null)
+    return verdict("good", "Cache routing is finding hits", evidence(recent));
   if (checkedRequests >= ENOUGH_REQUESTS && fallsShort(predictedOfChecked, actual)) {
-    return verdict("warn", "The router misses hits that engines find", `${evidence(recent)} Run \`kvrouter doctor --worker URL\` if this lasts.`);
+    return verdict(
+      "warn",
+      "The router misses hits that engines find",
+      `${evidence(recent)} Run \`kvrouter doctor --worker URL\` if this lasts.`,
+    );
   }
   return verdict("good", "Cache routing is working", evidence(recent));
 }
@@ -95,22 +148,34 @@ function ofFewHits(data, recent) {
   if (isMostly("short_prompt")) {
     const sizes = [...new Set(data.workers.map((worker) => worker.block_size).filter(Boolean))];
     const size = sizes.length === 1 ? ` of ${plural(sizes[0], "token")}` : "";
-    return verdict("neutral", "Prompts are shorter than a block", `Engines cache only whole blocks${size}, so these requests are spread by load. Longer prompts can hit.`);
+    return verdict(
+      "neutral",
+      "Prompts are shorter than a block",
+      `Engines cache only whole blocks${size}, so these requests are spread by load. Longer prompts can hit.`,
+    );
   }
   if (recent.requests < ENOUGH_REQUESTS) return measuring();
   if (isMostly("load")) {
-    return verdict("warn", "Load outweighs the cache", `The workers that hold these prompts are too busy to wait for. Add workers. ${evidence(recent)}`);
+    return verdict(
+      "warn",
+      "Load outweighs the cache",
+      `The workers that hold these prompts are too busy to wait for. Add workers. ${evidence(recent)}`,
+    );
   }
-  return verdict("warn", "Prompts share almost no cached prefix", `${evidence(recent)} Look for a timestamp or id near the prompts' start, a salt that changes, or caches too small to keep them.`);
+  return verdict(
+    "warn",
+    "Prompts share almost no cached prefix",
+    `${evidence(recent)} Look for a timestamp or id near the prompts' start, a salt that changes, or caches too small to keep them.`,
+  );
 }
 
 function evidence({ actual, predictedOfChecked, checkedRequests, engine, predicted }) {
   if (actual !== null) {
-    const replies = `${count(checkedRequests)} checked ${checkedRequests === 1 ? "reply" : "replies"}`;
-    return `In the last minute ${percent(actual)} of prompt tokens came from cache, by ${replies}; the router predicted ${percent(predictedOfChecked)}.`;
+    const replies = `${count(checkedRequests)} ${checkedRequests === 1 ? "reply" : "replies"}`;
+    return `In the last minute ${percent(actual)} of prompt tokens came from cache, according to ${replies}. The router predicted ${percent(predictedOfChecked)}.`;
   }
   if (engine !== null) {
-    return `In the last minute ${percent(engine)} of prompt tokens came from cache, by the engines' own counters; the router predicted ${percent(predicted)}.`;
+    return `In the last minute ${percent(engine)} of prompt tokens came from cache, according to the engines' own counters. The router predicted ${percent(predicted)}.`;
   }
   return `In the last minute the router predicted that ${percent(predicted ?? 0)} of prompt tokens were cached. No reply or engine counter confirms it.`;
 }

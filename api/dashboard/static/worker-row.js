@@ -25,25 +25,42 @@ export function workerRow(worker, busiest) {
     html(
       "span.chips",
       html("span.state", { "data-tone": STATE_TONES[state] ?? "neutral" }, words(state)),
-      problems.length > 0 && html("span.badge", { "data-tone": "warn" }, plural(problems.length, "problem")),
+      problems.length > 0 &&
+        html("span.badge", { "data-tone": "warn" }, plural(problems.length, "problem")),
     ),
     cell("In flight", count(worker.active_requests), meter(worker.active_requests / busiest)),
     cell("Backlog", duration(worker.backlog_seconds)),
-    cell("Cache fill", percent(worker.cache_fill), worker.cache_fill !== null && meter(worker.cache_fill)),
+    cell(
+      "Cache fill",
+      percent(worker.cache_fill),
+      worker.cache_fill !== null && meter(worker.cache_fill),
+    ),
     cell("Predicted", percent(rates.predicted)),
     cell("Actual", percent(rates.actual)),
   );
   const opened = html(
     "div.opened",
-    html("div", problems.map(({ code, message }) => html("p.problem", html("strong", `${words(code)}. `), prose(message)))),
-    html("dl.facts", factsOf(worker, rates).map(([label, value]) => html("div", { "data-key": label }, html("dt", label), html("dd", value)))),
+    html(
+      "div",
+      problems.map(({ code, message }) =>
+        html("p.problem", html("strong", `${words(code)}. `), prose(message)),
+      ),
+    ),
+    html(
+      "dl.facts",
+      factsOf(worker, rates).map(([label, value]) =>
+        html("div", { "data-key": label }, html("dt", label), html("dd", value)),
+      ),
+    ),
   );
   return html("details", { "data-key": worker.id }, summary, opened);
 }
 
 function factsOf(worker, rates) {
   const { replies, checked_replies: checked, exact_replies: exact } = worker.accuracy;
-  const tiers = Object.entries(worker.tiers).map(([tier, blocks]) => `${count(blocks)} ${tier.toUpperCase()}`);
+  const tiers = Object.entries(worker.tiers).map(
+    ([tier, blocks]) => `${count(blocks)} ${tier.toUpperCase()}`,
+  );
   return [
     ["Name", worker.id],
     ["URL", worker.url ?? "None"],

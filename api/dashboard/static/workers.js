@@ -32,15 +32,17 @@ export function showWorkers(data) {
 
 /** The shown rows stay where they are, with new figures; newcomers take any room that is left. */
 function keepPlaces(wanted) {
-  const byIdentity = new Map(workers.map((worker) => [worker.id, worker]));
-  const kept = shownIds.map((id) => byIdentity.get(id)).filter(Boolean);
+  const known = new Map(workers.map((worker) => [worker.id, worker]));
+  const kept = shownIds.map((id) => known.get(id)).filter(Boolean);
   return [...new Set([...kept, ...wanted])].slice(0, PAGE_SIZE);
 }
 
 function matches(worker) {
   const codes = worker.problems.flatMap(({ code }) => [code, code.replaceAll("_", " ")]);
   const sought = filter.value.trim().toLowerCase();
-  return [worker.id, worker.model, worker.state, worker.role, ...codes].some((text) => text?.toLowerCase().includes(sought));
+  return [worker.id, worker.model, worker.state, worker.role, ...codes].some((text) =>
+    text?.toLowerCase().includes(sought),
+  );
 }
 
 function currentPage() {
@@ -54,13 +56,19 @@ function currentPage() {
   // Not `disabled`, which would drop the keyboard's focus on the last page.
   byId("worker-previous").setAttribute("aria-disabled", page === 0);
   byId("worker-next").setAttribute("aria-disabled", page === lastPage);
-  patch(byId("worker-range"), `${count(start + 1)}–${count(start + shown.length)} of ${count(found.length)}`);
+  patch(
+    byId("worker-range"),
+    `${count(start + 1)}–${count(start + shown.length)} of ${count(found.length)}`,
+  );
   return shown;
 }
 
 function rows(shown) {
   shownIds = shown.map((worker) => worker.id);
-  if (!shown.length) return empty(workers.length ? "No worker matches the filter." : "Workers appear here as they join.");
+  if (!shown.length)
+    return empty(
+      workers.length ? "No worker matches the filter." : "Workers appear here as they join.",
+    );
   const busiest = Math.max(8, ...workers.map((worker) => worker.active_requests));
   return [
     headings("Worker", "State", "In flight", "Backlog", "Cache fill", "Predicted", "Actual"),

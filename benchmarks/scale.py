@@ -139,7 +139,7 @@ def restore(workers, blocks):
         saved.append(list(chunks))
     expected, fleet.index = fleet.index.blocks, Index()
     fleet.streams = [Stream(fleet.index, EngineTraits()) for _ in saved]
-    started = time.perf_counter()
+    started, cpu_started = time.perf_counter(), time.thread_time()
     for stream, chunks in zip(fleet.streams, saved, strict=True):
         reader = snapshot.Reader()
         for chunk in chunks:
@@ -148,7 +148,7 @@ def restore(workers, blocks):
         for _ in reader.finish().load_into(stream):
             steps.append(time.thread_time() - stepped)
             stepped = time.thread_time()
-    seconds = time.perf_counter() - started
+    seconds, cpu_seconds = time.perf_counter() - started, time.thread_time() - cpu_started
     assert fleet.index.blocks == expected
     fleet.query_us()
     return {
@@ -156,6 +156,7 @@ def restore(workers, blocks):
         "blocks": expected,
         "snapshot_megabytes": sum(len(chunk) for chunks in saved for chunk in chunks) / 1e6,
         "restore_seconds": seconds,
+        "restore_cpu_seconds": cpu_seconds,
         "longest_load_step_ms": 1e3 * max(steps),
         "longest_save_step_ms": 1e3 * max(pauses),
     }

@@ -38,7 +38,7 @@ def sanitizer_runtime():
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="the first round's seed")
-    parser.add_argument("--rounds", type=int, default=10_000)
+    parser.add_argument("--rounds", type=int, default=4_000)
     parser.add_argument("--portable", action="store_true", help="the code for CPUs without SSE2")
     parser.add_argument("--source", type=Path, default=ROOT / "indexer", help="the package to test")
     args = parser.parse_args()

@@ -30,7 +30,7 @@ def simulate(
     ] = "8b",
     cache_tokens: Annotated[
         int | None,
-        typer.Option(min=512, max=2**40, help="A worker's KV cache. Default: the hardware's."),
+        typer.Option(min=512, max=10**9, help="A worker's KV cache. Default: the hardware's."),
     ] = None,
     hold: Annotated[
         bool, typer.Option(help="Whether `balanced` holds requests, as the proxy does.")

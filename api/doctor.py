@@ -138,7 +138,7 @@ class _Examination:
             return prompt, Finding(
                 "ok",
                 "tokens",
-                f"{prompt.length} from the engine, since {why}; --tokenizer saves that call",
+                f"from the engine, since {why}; --tokenizer saves that call",
             )
         if not worker.engine.events_fix:
             return prompt, Finding("note", "tokens", "none; requests are routed by their text")
@@ -165,7 +165,8 @@ class _Examination:
         if target.index.healer:
             target.index.healer.note_routed(prompt, time.monotonic())
         if await _until(lambda: self._predicted(prompt), _WAIT_SECONDS):
-            detail = f"they arrive from {follower.source.events}, in blocks of {target.index.shape.block_size}"
+            size = target.index.shape.block_size
+            detail = f"they arrive from {follower.source.events}, in blocks of {size}"
             if failure := self._problem("replay_failed"):
                 return Finding("FAIL", "events", f"{detail}. {failure}")
             if not follower.source.replay:

@@ -12,7 +12,7 @@ from router.prompts.reader import PromptReader
 
 TICK_SECONDS = 0.1
 _SLOW_SECONDS = 0.5
-_TRIM_AFTER_BLOCKS = 100_000
+_TRIM_AFTER_BLOCKS = 30_000
 
 
 class Housekeeping:
@@ -28,7 +28,7 @@ class Housekeeping:
         self._reader, self._warmer = reader, warmer
         self._fleet, self._index = chooser.fleet, chooser.fleet.index
         self._slow_at = time.monotonic()
-        self._peak_blocks = 0
+        self._trimmed_at_blocks = 0
 
     async def tick(self) -> None:
         now = time.monotonic()
@@ -51,7 +51,7 @@ class Housekeeping:
 
     def _give_back_memory(self) -> None:
         blocks = self._index.blocks
-        self._peak_blocks = max(self._peak_blocks, blocks)
-        if self._peak_blocks - blocks > max(_TRIM_AFTER_BLOCKS, blocks // 4):
-            self._peak_blocks = blocks
+        # A table that grows frees its old memory too.
+        if abs(self._trimmed_at_blocks - blocks) > max(_TRIM_AFTER_BLOCKS, blocks // 8):
+            self._trimmed_at_blocks = blocks
             release_free_memory()

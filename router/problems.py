@@ -26,7 +26,7 @@ def router_problems(service: Service) -> Iterator[Problem]:
         yield Problem("worker_left_out", note)
     for discovery in service.discoveries:
         if discovery.error:
-            yield Problem("discovery_failed", discovery.error)
+            yield Problem("discovery_problem", discovery.error)
     if (shelf := service.prompts.reader.given_shelf) and shelf.error:
         yield Problem(
             "tokenizer_failed",

@@ -45,8 +45,8 @@ class SimulatedWorker:
                 web.get("/v1/models", self._models),
                 web.get("/kv_event_sources", self._event_sources),
                 web.post("/tokenize", self._tokenize),
-                web.post("/v1/chat/completions", self._generate),
-                web.post("/v1/completions", self._generate),
+                web.post("/v1/chat/completions", self.generate),
+                web.post("/v1/completions", self.generate),
             ]
         )
 
@@ -93,7 +93,7 @@ class SimulatedWorker:
         _, tokens = await _read(request)
         return web.json_response(body=msgspec.json.encode({"tokens": tokens}))
 
-    async def _generate(self, request: web.Request) -> web.StreamResponse:
+    async def generate(self, request: web.Request) -> web.StreamResponse:
         body, tokens = await _read(request)
         is_chat, count = (
             "messages" in body,

@@ -1,9 +1,9 @@
 """One client's request, from choosing a worker to the last byte of the reply."""
 
-import asyncio
 import logging
 import time
 from collections import Counter
+from functools import partial
 from typing import NamedTuple
 
 import aiohttp
@@ -107,13 +107,7 @@ class Exchange:
         if handed_over is None:
             self._fallbacks["no_handover"] += 1
             self._ledger.close(lease, time.monotonic())
-        timeout = asyncio.get_running_loop().call_later(
-            self._service.options.lease_seconds, lambda: self._ledger.close(lease, time.monotonic())
-        )
-        try:
-            return await self._relay(reservation, decision, handed_over or body)
-        finally:
-            timeout.cancel()
+        return await self._relay(reservation, decision, handed_over or body)
 
     async def _prefill(self, lease: Reservation, whole: Decision) -> _WholeReply:
         assert lease.decision is not None
@@ -133,13 +127,17 @@ class Exchange:
         worker, scope = decision.target.worker, self._call.scope
         query = scope["query_string"].decode("latin-1")
         url = URL(f"{worker.spec.url}{scope['path']}{'?' if query else ''}{query}", encoded=True)
+        sent = headers.for_worker(self._forwarded, decision)
+        post = partial(self._service.http.post, url, data=body, headers=sent, allow_redirects=False)
         try:
-            return await self._service.http.post(
-                url,
-                data=body,
-                headers=headers.for_worker(self._forwarded, decision),
-                allow_redirects=False,
-            )
+            try:
+                return await post()
+            except aiohttp.ConnectionTimeoutError:
+                # A burst can overflow the accept queue of a worker that is well. Nothing was sent.
+                if not worker.health.passed_last_check:
+                    raise
+                self._fallbacks["reconnected"] += 1
+                return await post()
         except _CONNECTION_ERRORS as error:
             raise _AttemptFailed(worker, describe(error)) from None
 

@@ -143,13 +143,16 @@ class DynamoIndexer:
         ):
             raise NotFound("", f"instance {asked.instance_id} not found")
         events, replay = by_rank(worker.spec.events), by_rank(worker.spec.replay)
-        if asked.dp_rank is None or list(events) == [asked.dp_rank]:
+        # Dynamo reads `dp_rank` only beside a `routing_group`.
+        if None in (asked.dp_rank, asked.routing_group) or list(events) == [asked.dp_rank]:
             await self._service.roster.delete(worker.id)
-        elif asked.dp_rank in events:
+        elif asked.dp_rank is not None and asked.dp_rank in events:
             del events[asked.dp_rank]
             replay.pop(asked.dp_rank, None)
             changes = {"events": _as_list(events), "replay": _as_list(replay)}
             await self._service.roster.update(worker.id, lambda _: changes)
+        else:
+            raise NotFound("", f"instance {worker.id} dp_rank {asked.dp_rank} not found")
         return _OK
 
     async def workers(self, call: Call) -> Any:

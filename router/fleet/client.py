@@ -11,7 +11,7 @@ from indexer.events.decode import DECODE_ERRORS
 
 T = TypeVar("T")
 CALL_SECONDS = 5.0
-CONNECT_SECONDS = 3.0
+CONNECT_SECONDS = 4.0
 _IDLE_SECONDS = 4.0  # engines close idle connections at 5 s; reusing one then would race
 _MAX_REPLY_BYTES = 64 << 20
 

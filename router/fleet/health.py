@@ -16,6 +16,10 @@ class Health:
         self._banned_until = 0.0
         self._ban_seconds = _FIRST_BAN_SECONDS
 
+    @property
+    def passed_last_check(self) -> bool:
+        return not self._failed_checks
+
     def check_passed(self, now: float) -> None:
         self._failed_checks = 0
         if now >= self._banned_until:

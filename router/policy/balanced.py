@@ -71,8 +71,11 @@ def balanced(situation: Situation, targets: Sequence[Target], costs: Costs | Non
                 backlog += load.awaited_backlog(now)
             interference = INTERFERENCE_WEIGHT * requests * prefill
             interference += read_cost * speed.decode * (tokens + requests * length)
-            if load.tokens + length - cached > load.capacity_tokens:
-                no_room = decoding * STEP_SECONDS
+            if load.tokens + length - cached > load.capacity_tokens >= length:
+                # Siblings in a burst hold their prefix once between them.
+                shared = cached * (load.requests - 1) if situation.best_is_predicted else 0
+                if load.tokens - shared + length - cached > load.capacity_tokens:
+                    no_room = decoding * STEP_SECONDS
         backlog = BACKLOG_WEIGHT * (backlog + held.get(target, 0.0) if held else backlog)
         slow_decode = step_cost * (speed.decode - 1.0)
         eviction = EVICTION_WEIGHT * prefill * load.eviction_share

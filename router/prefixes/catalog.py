@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Self
 
+import msgspec
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from indexer.packed import MAX_TOKEN
@@ -44,6 +45,10 @@ class PrefixSpec(BaseModel):
     def _has_one_prompt(self) -> Self:
         if [self.token_ids, self.prompt, self.messages].count(None) != 2:
             raise ValueError("give exactly one of `token_ids`, `prompt` and `messages`")
+        try:
+            msgspec.json.encode([self.messages, self.tools, self.chat_template_kwargs])
+        except (UnicodeError, RecursionError):
+            raise ValueError("the chat holds broken Unicode, or nests too deeply") from None
         return self
 
     def as_request(self) -> Json:

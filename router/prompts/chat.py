@@ -23,7 +23,8 @@ def tools_of(body: Json) -> list[Json] | None:
 
 
 def template_arguments(body: Json) -> Json:
-    arguments = dict(body.get("chat_template_kwargs") or {})
+    given = body.get("chat_template_kwargs")
+    arguments = dict(given) if isinstance(given, dict) else {}
     for name in ("documents", "reasoning_effort"):
         if body.get(name) is not None:
             arguments[name] = body[name]

@@ -36,8 +36,7 @@ function decisionRow(decision) {
       "div.opened",
       html(
         "p.muted",
-        "For ",
-        html("bdi", decision.model),
+        ["Model ", html("bdi", decision.model), " on ", html("bdi", decision.worker)],
         `. ${meaningOf(reason)}`,
         prefill !== null && " These are the candidates for its prefill.",
       ),

@@ -7,7 +7,7 @@ import { meter } from "./parts.js";
 const REASONS = {
   cache_hit: ["good", "The worker holds the longest cached prefix."],
   pool_hit: ["good", "The prefix is in the worker's shared pool."],
-  predicted: ["good", "The prefix was sent there, and no event confirms it yet."],
+  predicted: ["good", "Its prefix went there; no event confirms it."],
   text_prefix: ["good", "Matched by its text, as it could not be tokenized."],
   previous_response: ["good", "The worker holds the previous response."],
   split: ["good", "One worker prefills, and another decodes."],

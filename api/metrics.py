@@ -71,6 +71,15 @@ _BY_WORKER: dict[str, tuple[str, Callable[[Worker, float], _Values]]] = {
         lambda w, _: _faults(w, "replay_failed"),
     ),
     "engine_restarts_total": ("Engine restarts noticed.", lambda w, _: _faults(w, "restart")),
+    "routed_requests_total": ("Decisions for it.", lambda w, _: w.accuracy.routed),
+    "routed_prompt_tokens_total": (
+        "Their prompt tokens.",
+        lambda w, _: w.accuracy.routed_prompt_tokens,
+    ),
+    "routed_overlap_tokens_total": (
+        "Their predicted cached tokens.",
+        lambda w, _: w.accuracy.routed_overlap_tokens,
+    ),
     "replies_total": ("Proxied replies that succeeded.", lambda w, _: w.accuracy.requests),
     "prompt_tokens_total": ("Their prompt tokens.", lambda w, _: w.accuracy.prompt_tokens),
     "predicted_cached_tokens_total": (

@@ -72,7 +72,7 @@ def _show(console: Console, url: str, data: Json) -> None:
             plain(state, "green" if state == "ready" else "yellow"),
             str(worker["active_requests"]),
             f"{worker['blocks']:,}",
-            _share(counts["predicted_tokens"], counts["prompt_tokens"]),
+            _share(counts["routed_overlap_tokens"], counts["routed_prompt_tokens"]),
             _share(counts["actual_tokens"], counts["checked_prompt_tokens"]),
             _share(counts["checked_replies"], counts["replies"]),
         )

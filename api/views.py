@@ -20,7 +20,10 @@ class RankView(BaseModel):
 
 
 class AccuracyView(BaseModel):
-    replies: int
+    routed_requests: int
+    routed_prompt_tokens: int
+    routed_overlap_tokens: int
+    replies: int = Field(description="Proxied requests that succeeded.")
     checked_replies: int = Field(description="Those that reported their cached tokens.")
     exact_replies: int
     prompt_tokens: int
@@ -102,6 +105,9 @@ def worker_view(worker: Worker, now: float) -> WorkerView:
         else None,
         backlog_seconds=max(target.load.backlog(now) for target in targets),
         accuracy=AccuracyView(
+            routed_requests=counts.routed,
+            routed_prompt_tokens=counts.routed_prompt_tokens,
+            routed_overlap_tokens=counts.routed_overlap_tokens,
             replies=counts.requests,
             checked_replies=counts.checked,
             exact_replies=counts.exact,

@@ -145,7 +145,7 @@ class Questions:
             prompt = self._of_hashes(asked, asked.block_hashes, model)
         else:
             try:
-                text = Text(msgspec.json.decode(body), len(body))
+                text = Text(msgspec.json.decode(body), len(body), is_traffic=not asked.explain)
             except DECODE_ERRORS as error:
                 raise bad_json(error) from None
             prompt, _ = await prompts.of_text(route, model, text, identity)

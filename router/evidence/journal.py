@@ -4,11 +4,14 @@ import time
 from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from itertools import repeat
+from operator import attrgetter
+from typing import Any
 
 from router.decision import Decision
 from router.evidence.popular import PopularPrefixes
 from router.fleet.fleet import Fleet
+from router.fleet.worker import Worker
 
 HISTORY_STEP_SECONDS = 2.0
 _HISTORY_POINTS = 450
@@ -16,6 +19,18 @@ _LATEST_DECISIONS = 30
 _SHOWN_CANDIDATES = 8
 _SAMPLE_SECONDS_PER_CANDIDATE = 0.005
 _SAMPLE_BURST_SECONDS = 1.0
+_HISTORY_COLUMNS = {
+    "requests": "routed",
+    "prompt_tokens": "routed_prompt_tokens",
+    "predicted_tokens": "routed_overlap_tokens",
+    "checked_requests": "checked",
+    "checked_prompt_tokens": "checked_prompt_tokens",
+    "checked_predicted_tokens": "checked_predicted_tokens",
+    "actual_tokens": "actual_tokens",
+    "engine_queried_tokens": "engine_queried_tokens",
+    "engine_hit_tokens": "engine_hit_tokens",
+}
+_read_columns = attrgetter(*_HISTORY_COLUMNS.values())
 
 
 class Histogram:
@@ -31,18 +46,6 @@ class Histogram:
         self.sum += value
 
 
-class Totals(NamedTuple):
-    requests: float
-    prompt_tokens: float
-    predicted_tokens: float
-    checked_requests: float
-    checked_prompt_tokens: float
-    checked_predicted_tokens: float
-    actual_tokens: float
-    engine_queried_tokens: float
-    engine_hit_tokens: float
-
-
 class Journal:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
@@ -54,15 +57,15 @@ class Journal:
         self.history: deque[dict[str, float]] = deque(maxlen=_HISTORY_POINTS)
         self.next_sample_at = 0.0
         """Costs take time to write down, so under load only some decisions are asked for them."""
-        self._prompt_tokens = self._predicted_tokens = 0
-        self._last_routed = (0, 0, 0)
-        self._last_by_worker: dict[str, tuple[float, ...]] = {}
+        self._last_by_worker: dict[Worker, tuple[float, ...]] = {}
 
     def note(self, decision: Decision, now: float) -> None:
         leg = decision.prefill or decision
         self.reasons[decision.reason] += 1
-        self._prompt_tokens += decision.situation.prompt.length
-        self._predicted_tokens += leg.overlap_tokens
+        counts = leg.target.worker.accuracy
+        counts.routed += 1
+        counts.routed_prompt_tokens += decision.situation.prompt.length
+        counts.routed_overlap_tokens += leg.overlap_tokens
         if now >= self.next_sample_at:
             cost = _SAMPLE_SECONDS_PER_CANDIDATE * max(_SHOWN_CANDIDATES, len(leg.costs or ()))
             self.next_sample_at = max(self.next_sample_at, now - _SAMPLE_BURST_SECONDS) + cost
@@ -71,23 +74,15 @@ class Journal:
 
     def advance(self) -> None:
         """Close one step of the history."""
-        routed = (self.reasons.total(), self._prompt_tokens, self._predicted_tokens)
-        steps: list[float] = [new - old for new, old in zip(routed, self._last_routed, strict=True)]
-        by_worker: dict[str, tuple[float, ...]] = {
-            worker.identity: (
-                *(a.checked, a.checked_prompt_tokens, a.checked_predicted_tokens, a.actual_tokens),
-                *(a.engine_queried_tokens, a.engine_hit_tokens),
-            )
-            for worker in self._fleet.workers.values()
-            for a in [worker.accuracy]
-        }
-        before, columns = self._last_by_worker, len(Totals._fields) - len(routed)
-        steps += [
-            sum(max(0, new[n] - before.get(id, [0] * columns)[n]) for id, new in by_worker.items())
-            for n in range(columns)
-        ]
-        self._last_routed, self._last_by_worker = routed, by_worker
-        self.history.append({"at": time.time(), **Totals(*steps)._asdict()})
+        step, before = dict.fromkeys(_HISTORY_COLUMNS, 0.0), self._last_by_worker
+        self._last_by_worker = {}
+        for worker in self._fleet.workers.values():
+            totals = self._last_by_worker[worker] = _read_columns(worker.accuracy)
+            for column, total, old in zip(
+                step, totals, before.get(worker, repeat(0)), strict=False
+            ):
+                step[column] += total - old
+        self.history.append({"at": time.time(), **step})
 
 
 def candidates_of(decision: Decision) -> list[dict[str, Any]]:

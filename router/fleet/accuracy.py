@@ -12,6 +12,8 @@ _SILENT_SECONDS = 2.0
 
 class Accuracy:
     def __init__(self) -> None:
+        # Of every decision, whether or not a reply passes through the router.
+        self.routed = self.routed_prompt_tokens = self.routed_overlap_tokens = 0
         self.requests = self.prompt_tokens = self.predicted_tokens = 0
         # Of replies that reported their cached tokens. The others are unknown, not zero.
         self.checked = self.exact = 0

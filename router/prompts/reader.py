@@ -75,9 +75,9 @@ class PromptReader:
             reading = answer and Reading(answer[0].tokens, "worker", answer[0].media)
         if reading:
             return reading._replace(tokens=text.truncated(reading.tokens))
-        if has_media:
+        if has_media and text.is_traffic:
             state.guessed_media_at = time.monotonic()
-        elif text.tokenizable and text.exact:
+        elif text.tokenizable and text.exact and text.is_traffic:
             state.guessed_at = time.monotonic()
         return Reading(text.stand_in_tokens(), "text")
 

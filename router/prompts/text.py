@@ -22,6 +22,8 @@ class Text:
     exact: bool = True
     """False where the body is our rewriting of another API's, so the engine's tokens may differ."""
     tokenizable: bool = True
+    is_traffic: bool = True
+    """False for an operator's `explain`, which must raise no problem."""
 
     @property
     def kind(self) -> Kind:

@@ -182,6 +182,19 @@ async def test_explain_shows_every_candidate_and_changes_nothing(pair):
     assert await pair.metric("backlog_seconds") == await pair.metric("decisions_total") == 0
 
 
+async def test_explain_raises_no_problem_where_traffic_would(pair):
+    await pair.ok("POST", "/v1/route", {"model": "m", "prompt": "hello", "explain": True})
+    await pair.add("c", "other")
+    await pair.ok("POST", "/v1/route", {"model": "other", "prompt": "hello"})
+    await pair.until_problem("c", "no_tokenizer")
+    assert await pair.problems("a") == {}
+
+
+async def test_questions_count_towards_a_workers_predicted_hits(pair):
+    await pair.route(PROMPT)
+    assert await pair.metric("routed_overlap_tokens_total", worker="b") == 96
+
+
 async def test_callers_that_never_report_back_still_spread(pair):
     chosen = [(await pair.route(range(n, n + 8000)))["worker"] for n in range(1000, 1010)]
     assert 3 <= chosen.count("a") <= 7

@@ -9,7 +9,9 @@ const STATE_TONES = { ready: "good", unhealthy: "bad" };
 export function hitRatesOf({ accuracy }) {
   const engine = ratio(accuracy.engine_hit_tokens, accuracy.engine_queried_tokens);
   return {
-    predicted: ratio(accuracy.predicted_tokens, accuracy.prompt_tokens),
+    predicted:
+      ratio(accuracy.predicted_tokens, accuracy.prompt_tokens) ??
+      ratio(accuracy.routed_overlap_tokens, accuracy.routed_prompt_tokens),
     actual: ratio(accuracy.actual_tokens, accuracy.checked_prompt_tokens) ?? engine,
     engine,
   };

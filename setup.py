@@ -7,7 +7,7 @@ kernel = Extension(
     "indexer.kernel._kernel",
     ["indexer/kernel/_kernel.pyx"],
     include_dirs=["indexer/kernel"],
-    depends=["indexer/kernel/machine.h"],
+    depends=["indexer/kernel/machine.h", "indexer/kernel/json_digits.h"],
     extra_compile_args=["-O3", "-g0"],
 )
 setup(ext_modules=cythonize([kernel], build_dir="build/cython"))

@@ -41,6 +41,7 @@ class Front:
         metrics = Metrics(service)
         self._requests, self._app = metrics.requests, create_app(service, metrics)
         questions, dynamo = Questions(service, access), DynamoIndexer(service)
+        self._questions = questions
         proxy = Proxy(service, access, metrics.fallbacks)
         self._plain = {
             "/v1/route": Route("route", "api", questions.route),
@@ -86,6 +87,16 @@ class Front:
             self._requests[route.name, 500] += 1
             raise
         self._requests[route.name, status] += 1
+
+    def route_at_once(self, scope: Scope, body: bytes) -> bytes | None:
+        """For `api.express`. What fails here comes again the usual way, and is answered there."""
+        try:
+            self._access.check(scope, "api")
+            reply = self._questions.route_at_once(scope, body)
+        except Exception:  # noqa: BLE001
+            return None
+        self._requests["route", 200] += reply is not None
+        return reply
 
     def _other_route(self, scope: Scope) -> Route:
         path: str = scope["path"]

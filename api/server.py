@@ -13,6 +13,7 @@ from typing import NamedTuple
 import uvicorn
 
 from api.access import Access
+from api.express import express_protocol
 from api.front import Front
 from api.settings import Settings
 from router.errors import BadInput, CannotStart
@@ -101,7 +102,7 @@ def _vet_known_workers(service: Service, access: Access) -> None:
 def _configuration(front: Front, settings: Settings) -> uvicorn.Config:
     return uvicorn.Config(
         front,
-        http="httptools",
+        http=express_protocol(front.route_at_once, settings.max_body_bytes),
         ws="none",
         interface="asgi3",
         lifespan="off",

@@ -25,7 +25,7 @@ class Dispatcher:
         self._is_imminent = False
         ledger.on_freed = self._reconsider_soon
 
-    def decide(self, question: Question, now: float, *, explain: bool = False) -> Decision:
+    def decide(self, question: Question, now: float, explain: bool = False) -> Decision:
         journal = self._journal
         explain = explain or now >= journal.next_sample_at
         started = time.perf_counter()

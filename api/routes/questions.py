@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
+from starlette.types import Scope
 
 from api.access import Access
 from api.wire import Call, as_utf8, bad_json, send_bytes
@@ -88,6 +89,7 @@ class OverlapAnswer(Struct, omit_defaults=True, gc=False):
 
 
 _questions = msgspec.json.Decoder(RouteQuestion)
+_PLAIN = Identity()
 _encode = msgspec.json.Encoder().encode
 
 
@@ -97,22 +99,17 @@ class Questions:
 
     async def route(self, call: Call) -> int:
         asked, model, prompt = await self._read(call, "route")
-        question = Question(model.name, prompt, asked.policy, frozenset(asked.exclude or ()))
-        dispatcher, now = self._service.dispatcher, time.monotonic()
-        decision = dispatcher.decide(question, now, explain=bool(asked.explain))
-        answer = _answer_of(decision)
-        if asked.explain:
-            answer.candidates = candidates_of(decision)
-            if decision.prefill:
-                answer.prefill_candidates = candidates_of(decision.prefill)
-            return await send_bytes(call.send, 200, _encode(answer))
-        if asked.reserve:
-            answer.reservation = dispatcher.reserve(decision, now, watched=True, expires=True).id
-        else:
-            dispatcher.charge(decision, now)
-        if self._service.recorder:
-            self._service.recorder.note(prompt, time.time(), 0)
-        return await send_bytes(call.send, 200, _encode(answer))
+        return await send_bytes(call.send, 200, self._decide(asked, model, prompt))
+
+    def route_at_once(self, scope: Scope, body: bytes) -> bytes | None:
+        """None where there is something to wait for: a tokenizer or a pool."""
+        body, tokens = cut_tokens(body, b"token_ids")
+        if tokens is None:
+            return None
+        asked, model, identity = self._parse(scope, body, tokens)
+        if model.pools:
+            return None
+        return self._decide(asked, model, self._service.prompts.of_tokens(tokens, identity))
 
     async def overlap(self, call: Call) -> int:
         asked, _, prompt = await self._read(call, "overlap")
@@ -120,27 +117,58 @@ class Questions:
         answer = OverlapAnswer(prompt.length, workers, prompt.exact)
         return await send_bytes(call.send, 200, _encode(answer))
 
-    async def _read(self, call: Call, route: str) -> tuple[RouteQuestion, Model, Prompt]:
-        body, tokens = cut_tokens(as_utf8(call.body), b"token_ids")
+    def _decide(self, asked: RouteQuestion, model: Model, prompt: Prompt) -> bytes:
+        exclude = frozenset(asked.exclude) if asked.exclude else ()
+        question = Question(model.name, prompt, asked.policy, exclude)
+        dispatcher, now = self._service.dispatcher, time.monotonic()
+        decision = dispatcher.decide(question, now, asked.explain is True)
+        answer = _answer_of(decision)
+        if asked.explain:
+            answer.candidates = candidates_of(decision)
+            if decision.prefill:
+                answer.prefill_candidates = candidates_of(decision.prefill)
+            return _encode(answer)
+        if asked.reserve:
+            answer.reservation = dispatcher.reserve(decision, now, watched=True, expires=True).id
+        else:
+            dispatcher.charge(decision, now)
+        if self._service.recorder:
+            self._service.recorder.note(prompt, time.time(), 0)
+        return _encode(answer)
+
+    def _parse(
+        self, scope: Scope, body: bytes, tokens: bytes | None
+    ) -> tuple[RouteQuestion, Model, Identity]:
+        """`tokens` are those already cut out of the body."""
         try:
             asked = _questions.decode(body)
         except DECODE_ERRORS as error:
             raise bad_json(error) from None
         if asked.explain:
-            self._access.check(call.scope, "admin")
-        if asked.token_ids is not None:
-            tokens = pack_tokens(asked.token_ids)
-        if (tokens, asked.prompt, asked.messages, asked.block_hashes).count(None) != 3:
+            self._access.check(scope, "admin")
+        if (tokens or asked.token_ids, asked.prompt, asked.messages, asked.block_hashes).count(
+            None
+        ) != 3:
             raise BadInput(
                 "bad_prompt",
                 "Give exactly one of `token_ids`, `prompt`, `messages` and `block_hashes`.",
             )
-        fleet, prompts = self._service.fleet, self._service.prompts
-        model = fleet.model_with_adapter(asked.model, asked.lora_name)
-        media = [Media(x.id, x.offset, x.length) for x in asked.media] if asked.media else ()
-        identity = Identity(asked.lora_name or model.adapter, asked.cache_salt, media)
-        if tokens is not None:
-            prompt = prompts.of_tokens(tokens, identity)
+        fleet = self._service.fleet
+        if asked.lora_name:
+            model = fleet.model_with_adapter(asked.model, asked.lora_name)
+        else:
+            model = fleet.model(asked.model)
+        if not (asked.lora_name or model.adapter or asked.cache_salt or asked.media):
+            return asked, model, _PLAIN
+        media = [Media(item.id, item.offset, item.length) for item in asked.media or ()]
+        return asked, model, Identity(asked.lora_name or model.adapter, asked.cache_salt, media)
+
+    async def _read(self, call: Call, route: str) -> tuple[RouteQuestion, Model, Prompt]:
+        body, tokens = cut_tokens(as_utf8(call.body), b"token_ids")
+        asked, model, identity = self._parse(call.scope, body, tokens)
+        prompts = self._service.prompts
+        if tokens or asked.token_ids is not None:
+            prompt = prompts.of_tokens(tokens or pack_tokens(asked.token_ids or ()), identity)
         elif asked.block_hashes is not None:
             prompt = self._of_hashes(asked, asked.block_hashes, model)
         else:

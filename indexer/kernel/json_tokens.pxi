@@ -1,6 +1,9 @@
 # Cuts one array of token ids out of a JSON object, so that msgspec never has to look at it.
 # Anything unusual is left in place for msgspec to read or to reject.
 
+cdef extern from "json_digits.h":
+    Cursor read_items_wide(Cursor at, Cursor end, uint8_t **out) noexcept
+
 cdef extern from *:
     const uint64_t ASCII_ZEROS "0x3030303030303030ULL"
     const uint64_t ABOVE_NINE "0x7676767676767676ULL"
@@ -83,6 +86,7 @@ cdef Cursor read_json_tokens(Cursor at, Cursor end, Buffer tokens) except? NULL:
     cdef uint8_t *write = tokens.room(2 * (end - at) + 4)  # a token takes two bytes or more
     cdef Cursor first
     cdef uint64_t value
+    at = read_items_wide(at, end, &write)
     while True:
         first = at = skip_space(read_plain_tokens(at, end, &write), end)
         value = 0

@@ -1,4 +1,5 @@
 /* The few operations that Cython cannot spell: unaligned loads, wide multiplies and SIMD. */
+#pragma once
 #include <stdint.h>
 #include <string.h>
 #ifdef __GLIBC__

@@ -1,5 +1,7 @@
+import asyncio
 import codecs
 import json
+import re
 
 import pytest
 
@@ -143,6 +145,25 @@ async def test_bad_input_names_its_cause_and_changes_nothing(pair, body, status,
     assert reply.status == status
     assert cause in reply.message
     assert await pair.workers() == before
+
+
+async def test_pipelined_and_split_questions_are_answered_in_order(pair):
+    def request(body):
+        return b"POST /v1/route HTTP/1.1\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+
+    asked = [{"token_ids": PROMPT}, {"token_ids": [-1]}, {"token_ids": [1]}, {"prompt": [1, 2]}] * 2
+    sent = b"".join(request(json.dumps({"model": "m"} | body).encode()) for body in asked)
+    for step in (len(sent), 7):
+        reader, writer = await asyncio.open_connection("127.0.0.1", pair.url.rpartition(":")[2])
+        for at in range(0, len(sent), step):
+            writer.write(sent[at : at + step])
+            await asyncio.sleep(0)
+        answers = []
+        for _ in asked:
+            length = re.search(rb"length: (\d+)", await reader.readuntil(b"\r\n\r\n"))[1]
+            answers.append(json.loads(await reader.readexactly(int(length))).get("prompt_tokens"))
+        assert answers == [100, None, 1, 2] * 2
+        writer.close()
 
 
 async def test_hashes_stand_for_tokens_signed_or_not(pair):

@@ -64,10 +64,19 @@ def test_cutting_never_changes_what_a_body_means(body):
 @pytest.mark.parametrize(
     "item", ["-1", "1.0", "1e3", "01", "4294967296", "99999999999", "", "1 2", '"1"', "[1]", "null"]
 )
-@pytest.mark.parametrize("before", [0, 100])
-def test_what_is_no_token_is_left_for_msgspec(item, before):
-    body = '{"token_ids":[' + "17," * before + item + ",17" * 100 + "]}"
-    assert not check_cut_tokens(body.encode())
+@pytest.mark.parametrize("comma", [",", ", "])
+def test_what_is_no_token_is_left_for_msgspec(item, comma):
+    for before in [*range(17), 100, 1000]:
+        body = '{"token_ids":[' + comma.join([*["17"] * before, item, *["17"] * 100]) + "]}"
+        assert not check_cut_tokens(body.encode())
+
+
+@pytest.mark.parametrize("comma", [",", ", "])
+@pytest.mark.parametrize("digits", range(1, 11))
+def test_tokens_of_every_width_are_read_at_every_place(comma, digits):
+    for before in range(17):
+        tokens = [*["0"] * before, "4123456789"[:digits], *["7"] * 3000]
+        assert check_cut_tokens(f'{{"token_ids":[{comma.join(tokens)}]}}'.encode())
 
 
 @pytest.mark.parametrize("again", ['"token_ids"', r'"token\u005fids"'])

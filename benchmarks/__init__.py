@@ -1,0 +1,1 @@
+"""Speed and memory beside other routers. `make bench` runs it all."""

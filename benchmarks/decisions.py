@@ -1,23 +1,21 @@
 """Ingest, memory and decisions, beside NVIDIA Dynamo's selector and indexer."""
 
-import itertools
 import sys
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import msgspec
 import zmq
 
 from benchmarks.processes import serving, wait_until
-from benchmarks.workload import BLOCK, Publishers, Workload, tokens_of
+from benchmarks.workload import BLOCK, PAGE, Publishers, Workload, tokens_of
 
 PROMPT_LENGTHS = (256, 8192, 32768)
 KVROUTER = [sys.executable, "-m", "api", "serve"]
 _PORT = 8090
 _BURST = 100
 _FLOOD_BLOCKS_PER_SECOND = 1_000_000
-_FLOOD_SECONDS = 8
 
 
 class Kvrouter:
@@ -128,37 +126,29 @@ def large_fleet_cost(contender, workload):
 
 
 def latency_under_flood(contender, workload):
-    """The workload's batches again and again, each pass after a clear, while one caller asks."""
-    workers, clear = (
-        len(workload.caches),
-        msgspec.msgpack.encode([0.0, [{"type": "AllBlocksCleared"}], 0]),
-    )
-    blocks_per_batch, sent = workload.block_events / len(workload.batches), 0
-    one_pass = [*((worker, clear) for worker in range(workers)), *workload.batches]
+    """One caller asks about the workload's prompts while its batches arrive at a fixed pace."""
+    seconds_per_batch = workload.block_events / len(workload.batches) / _FLOOD_BLOCKS_PER_SECOND
+    prompts = [prompt for prompt in workload.prompts[::20] if len(prompt) * PAGE >= 8192]
+    bodies = [{contender.model_field: "m", "token_ids": tokens_of(p)[:8192]} for p in prompts]
 
     def flood():
-        nonlocal sent
-        for worker, payload in itertools.cycle(one_pass):
-            if done.wait(max(0.0, started + sent / _FLOOD_BLOCKS_PER_SECOND - time.monotonic())):
-                return
+        for number, (worker, payload) in enumerate(workload.batches):
+            time.sleep(max(0.0, started + number * seconds_per_batch - time.monotonic()))
             publishers.send(worker, payload)
-            sent += blocks_per_batch if payload is not clear else 0
-
-    with _following(contender, workers) as (server, publishers):
-        workload.questions(8192)
-        done, started = threading.Event(), time.monotonic()
-        (thread := threading.Thread(target=flood)).start()
-        try:
-            load = _ask(contender, server, workload, 8192, seconds=_FLOOD_SECONDS, connections=1)
-        finally:
-            done.set()
-            thread.join()
         _settle(contender, server, publishers, 1)
-        rate = sent / (time.monotonic() - started)
+        return workload.block_events / (time.monotonic() - started)
+
+    with (
+        _following(contender, len(workload.caches)) as (server, publishers),
+        ThreadPoolExecutor() as pool,
+    ):
+        started, seconds = time.monotonic(), int(seconds_per_batch * len(workload.batches)) - 1
+        rate = pool.submit(flood)
+        load = server.load(contender.path, bodies, seconds, connections=1)
         return {
             "flood_p50_ms": load.p50_ms,
             "flood_p99_ms": load.p99_ms,
-            "flood_blocks_per_second": rate,
+            "flood_blocks_per_second": rate.result(),
         }
 
 
@@ -166,8 +156,9 @@ def measure(peer_python):
     contenders = [Kvrouter()]
     contenders += [DynamoSelector(peer_python), DynamoIndexer(peer_python)] if peer_python else []
     usual, large = Workload(8, 2500, 2000), Workload(512, 1500, 2000, longest_opening=24)
+    long = Workload(8, 7500, 2000)
     results = {contender.name: costs(contender, usual) for contender in contenders}
     for contender in contenders[:2]:
         results[contender.name] |= large_fleet_cost(contender, large)
-        results[contender.name] |= latency_under_flood(contender, usual)
+        results[contender.name] |= latency_under_flood(contender, long)
     return results

@@ -37,7 +37,8 @@ def _peer_python(part):
     if not (folder / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         for arguments in _PEERS[part]:
-            subprocess.run([folder / "bin/pip", "install", "--quiet", *arguments], check=True)
+            install = [folder / "bin/pip", "install", "--quiet", "--no-warn-conflicts"]
+            subprocess.run([*install, *arguments], check=True)
         (folder / "installed").touch()
     return folder / "bin/python"
 

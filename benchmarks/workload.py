@@ -1,6 +1,5 @@
 """Seeded conversations on workers with LRU caches, as vLLM's events. The truth is kept beside."""
 
-import functools
 import random
 
 import msgspec
@@ -10,13 +9,12 @@ from router.simulation.cache import PrefixCache
 
 BLOCK, PAGE = 16, 512  # prompts are made of pages, to keep the bookkeeping cheap
 _BLOCKS_PER_PAGE = PAGE // BLOCK
+# Small ids are the most common, as in real text.
+_VOCABULARY = [int(150_000 * (n / 65_536) ** 3) for n in range(65_536)]
 
 
-@functools.cache
 def _page_tokens(page):
-    """Small ids are the most common, as in real text."""
-    rng = random.Random(page)
-    return [int(150_000 * rng.random() ** 3) for _ in range(PAGE)]
+    return random.Random(page).choices(_VOCABULARY, k=PAGE)
 
 
 def tokens_of(pages):

@@ -4,7 +4,7 @@ import random
 
 from starlette.types import Scope
 
-from api.wire import Headers
+from api.wire import Headers, header
 from router.decision import Decision
 
 _HOP_BY_HOP = frozenset(
@@ -26,11 +26,14 @@ _CREDENTIALS = (b"authorization", b"x-api-key")
 
 def forwardable(scope: Scope, drop_credentials: bool) -> dict[str, str]:
     given: Headers = scope["headers"]
-    named = b",".join(value for name, value in given if name == b"connection").lower()
-    dropped = _NOT_FORWARDED.union(named.replace(b" ", b"").split(b","))
+    named = (header(scope, b"connection") or b"").lower().replace(b" ", b"").split(b",")
     headers: dict[str, str] = {}
     for name, value in given:
-        if name in dropped or name.replace(b"_", b"-").startswith(_STEERING):
+        if (
+            name in _NOT_FORWARDED
+            or name in named
+            or name.replace(b"_", b"-").startswith(_STEERING)
+        ):
             continue
         if not (drop_credentials and name in _CREDENTIALS):
             key, text = name.decode("latin-1"), value.decode(errors="replace")

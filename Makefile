@@ -2,9 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 KERNEL := $(wildcard indexer/kernel/*.pyx indexer/kernel/*.pxi indexer/kernel/*.h)
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 CONDA := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 export PATH := $(PATH):$(CURDIR)/.tools/bin
+unexport PYTHONDONTWRITEBYTECODE # many tests start a process, which would compile everything again
 
 .PHONY: run test test-all lint fuzz bench redis clean
 
@@ -12,7 +12,7 @@ run: .venv/.built
 	$(BIN)/kvrouter demo $(ARGS)
 
 test: .venv/.dev redis
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not slow" $(ARGS)
 
 test-all: test
 	$(BIN)/pytest -m slow $(ARGS)

@@ -2,7 +2,6 @@ import asyncio
 import json
 
 import aiohttp
-import openai
 import pytest
 from aiohttp import web
 
@@ -36,6 +35,8 @@ async def router(start_router, worker):
 async def test_conversations_return_to_their_worker_with_exact_hits(
     start_router, start_worker, stream, salted
 ):
+    import openai  # here, since it takes seconds
+
     workers = {worker.id: worker for worker in [await start_worker() for _ in range(3)]}
     router = await start_router(*workers.values())
     async with openai.AsyncOpenAI(base_url=f"{router.url}/v1", api_key="unused") as client:

@@ -1,13 +1,15 @@
 """One rank's place in its engine's numbered batches, and what follows when that place is lost."""
 
 import time
-from collections import Counter
+from collections import Counter, deque
 
 from indexer.events.model import Batch, Outcome
 from indexer.index import Index
 from indexer.rank import EngineTraits, RankIndex
 
 REPEAT = Outcome(0, 0)
+_PAST_EPOCHS = 4
+_PAST_EPOCH_SECONDS = 60.0  # longer than a retry takes, yet a pusher may use a name again
 
 
 class Stream:
@@ -25,6 +27,8 @@ class Stream:
         self.faults: Counter[str] = Counter()
         self.lost: tuple[float, str] | None = None
         self.restarted_at = -1.0
+        # Each with the number that it had reached, and when it ended.
+        self._past_epochs: deque[tuple[str, int, float]] = deque(maxlen=_PAST_EPOCHS)
 
     @property
     def next_seq(self) -> int:
@@ -43,14 +47,30 @@ class Stream:
             self.lag_seconds = max(0.0, time.time() - batch.sent_at)
         return self._index.apply(self.rank, batch.events, now)
 
+    def has_applied(self, seq: int | None, epoch: str | None, now: float) -> bool:
+        """A pusher's last retry may arrive after its successor's first batch."""
+        if seq is None:
+            return False
+        if epoch in (None, self.epoch):
+            return seq < self.next_seq
+        return any(
+            name == epoch and seq < reached and now - ended_at < _PAST_EPOCH_SECONDS
+            for name, reached, ended_at in self._past_epochs
+        )
+
+    def note_repeat(self) -> Outcome:
+        self.faults["repeat"] += 1
+        return REPEAT
+
     def push(self, batch: Batch, seq: int | None, epoch: str | None, now: float) -> Outcome:
         if epoch is not None and epoch != self.epoch:
+            if self.epoch is not None:
+                self._past_epochs.append((self.epoch, self.next_seq, now))
             if self.batches or self.last_seq is not None or self.rank.entries:
                 self.restart(now)
             self.epoch = epoch
         if seq is not None and seq < self.next_seq:
-            self.faults["repeat"] += 1
-            return REPEAT
+            return self.note_repeat()
         return self.apply(batch, seq, now)
 
     def lose(self, what: str, now: float) -> None:

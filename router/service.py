@@ -73,7 +73,14 @@ class Service:
             self.fleet, self.catalog, self.prompts, self.ledger, options, self._may_warm
         )
         self.http, self._zmq, self._tasks = new_http_session(), new_context(), Tasks()
-        around = Surroundings(self.fleet, options, self._zmq, self.snapshots.restore, self._on_join)
+        around = Surroundings(
+            self.fleet,
+            options,
+            self._zmq,
+            self.snapshots.restore,
+            self._on_join,
+            self.warmer.worker_down,
+        )
         self.crew = Crew(around, self.http, self.snapshots.retire)
         self.roster = Roster(self.crew, self.records, vet)
         self._housekeeping = Housekeeping(
@@ -89,16 +96,12 @@ class Service:
         for discovery in self.discoveries:
             start(repeat(partial(discovery.run, partial(self._publish, discovery.name)), 1.0))
         if self.replica:
-            self.replica.start(self.records, self.crew.is_restored)
+            self.replica.start(self.records, self.crew.is_restored, self.snapshots.due.set)
         if self.recorder:
             start(repeat(self.recorder.flush, 0.25))
         if self.stores:
-            start(
-                repeat(
-                    partial(self.snapshots.save, options.snapshot_bytes_per_second),
-                    options.snapshot_seconds,
-                )
-            )
+            pace = options.snapshot_seconds, options.snapshot_bytes_per_second
+            start(repeat(partial(self.snapshots.save_when_due, *pace), 0))
         start(repeat(self._housekeeping.tick, TICK_SECONDS))
         start(repeat(self._each_step, HISTORY_STEP_SECONDS))
         start(repeat(self.warmer.step, PAUSE_SECONDS))
@@ -126,7 +129,10 @@ class Service:
         try:
             if self.replica:
                 return await self.replica.push(worker, batch, seq, epoch)
-            return worker.streams.get(batch.rank or 0).push(batch, seq, epoch, time.monotonic())
+            stream, now = worker.streams.get(batch.rank or 0), time.monotonic()
+            if stream.has_applied(seq, epoch, now):
+                return stream.note_repeat()
+            return stream.push(batch, seq, epoch, now)
         except TooManyRanks as error:
             raise BadInput("too_many_ranks", str(error)) from None
 
@@ -146,9 +152,10 @@ class Service:
         self.prompts.reader.worker_joined(worker)
         self.warmer.worker_joined(worker)
 
-    def _may_warm(self) -> bool:
+    def _may_warm(self, worker: Worker) -> bool:
         leads = self.replica is None or self.replica.link.leads
-        return self.ready and leads and not self.dispatcher.queue.size
+        # Held requests are waiting for exactly such a newcomer.
+        return self.ready and leads and (worker.warming or not self.dispatcher.queue.size)
 
     async def _each_step(self) -> None:
         self.journal.advance()
@@ -162,8 +169,8 @@ class Service:
                     await asyncio.sleep(_POLL_SECONDS)
                 if self.replica and not self.replica.link.error:
                     with suppress(StoreDown):
-                        await self.replica.catch_up()
                         await self.replica.channel.subscribed.wait()
+                        await self.replica.catch_up()
         except TimeoutError:
             log.warning("Ready after startup_seconds, although not every worker has caught up")
         self.ready = True

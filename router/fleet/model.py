@@ -20,7 +20,11 @@ class Model:
         self.shape = self.matcher.shapes[0]  # the finest
         ready = [target for target in self.targets if target.worker.state == "ready"]
         self.prefillers = [target for target in ready if target.worker.spec.role == "prefill"]
-        self.servers = [target for target in ready if target.worker.spec.role != "prefill"]
+        self.servers = [target for target in ready if target.worker.spec.role != "prefill"] or [
+            target  # a cold worker is better than none
+            for target in self.targets
+            if target.worker.state == "warming" and target.worker.spec.role != "prefill"
+        ]
         self.shortlist = Shortlist(self.servers) if len(self.servers) > LARGE_FLEET else None
         self.pools = list({worker.pool for worker in workers if worker.pool})
         for target in self.targets:

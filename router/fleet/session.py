@@ -34,6 +34,7 @@ class Surroundings:
     restore: Callable[[Worker], Awaitable[None]]
     on_join: Callable[[Worker], None]
     """Called as a worker comes up, before it takes traffic."""
+    on_down: Callable[[Worker], None]
 
 
 class Session:
@@ -111,6 +112,8 @@ class Session:
             health.key_refused = error.is_refusal
             health.check_failed(str(error))
             self._checks_since_probe = _CHECKS_PER_PROBE
+            if not health.up:
+                self._around.on_down(worker)
             return
         was_up = health.up
         health.check_passed(time.monotonic())

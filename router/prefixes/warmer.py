@@ -8,6 +8,7 @@ from collections.abc import Callable
 import msgspec
 
 from indexer.lanes import NO_MATCH
+from indexer.packed import hashes_in
 from router.errors import RouterError
 from router.fleet.client import CallFailed
 from router.fleet.fleet import Fleet
@@ -36,7 +37,7 @@ class Warmer:
         prompts: Prompts,
         ledger: Ledger,
         options: RouterOptions,
-        may_send: Callable[[], bool],
+        may_send: Callable[[Worker], bool],
     ) -> None:
         self._fleet, self._catalog, self._prompts = fleet, catalog, prompts
         self._ledger, self._options, self._may_send = ledger, options, may_send
@@ -48,6 +49,13 @@ class Warmer:
             worker.warming, self._gated_since[worker] = True, time.monotonic()
             for prefix in self._catalog.prefixes.values():
                 prefix.attempts.pop(worker.id, None)
+
+    def worker_down(self, worker: Worker) -> None:
+        """It may be restarting, and no event would take back a copy that was only predicted."""
+        for prefix in self._catalog.prefixes.values():
+            for target in worker.targets:
+                if prefix.prompt and (keys := prefix.prompt.keys(target.index.shape)):
+                    target.index.predictions.withdraw(hashes_in(keys)[-1])
 
     def open_gates(self, now: float, still_needed: set[Worker] | None = None) -> None:
         for worker, since in list(self._gated_since.items()):
@@ -91,7 +99,7 @@ class Warmer:
                     )
             await asyncio.sleep(0)
         self.open_gates(time.monotonic(), needed | (self._gated_since.keys() - gated))
-        if due and self._may_send():
+        if due := [entry for entry in due if self._may_send(entry[2].worker)]:
             _, prefix, target = min(due, key=lambda entry: entry[0])
             await self._warm(prefix, target)
 

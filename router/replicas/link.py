@@ -1,8 +1,9 @@
 """The connection to Redis, and which replica leads."""
 
 import logging
+import math
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from redis import RedisError
@@ -17,12 +18,20 @@ log = logging.getLogger(__name__)
 REDIS_ERRORS = (RedisError, OSError, TimeoutError)
 _TIMEOUT_SECONDS = 2.0
 _LEAD_SECONDS = 4.0
+_CLOCK_SECONDS = 1.0
 _LEAD = """
 local leader = redis.call('GET', KEYS[1])
 if leader and leader ~= ARGV[1] then return 0 end
 if ARGV[2] == '0' then redis.call('DEL', KEYS[1]) return 0 end
 redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
-return 1
+return leader and 1 or 2
+"""
+_NEWLY_WON = 2
+_UNLESS_LATE = """
+local now = redis.call('TIME')
+if now[1] + now[2] / 1e6 > tonumber(ARGV[#ARGV]) then
+  return redis.error_reply('it took the command too late')
+end
 """
 
 
@@ -48,7 +57,10 @@ class Link:
         self.replica, self._prefix = replica, prefix
         self.error: str | None = None
         self.failures = 0
+        self.failed_at = -math.inf
+        self.on_lead_won: Callable[[], None] = lambda: None
         self._leads_until = 0.0
+        self._clock_offset, self._clock_read_at = 0.0, -math.inf
 
     def key(self, name: str) -> str:
         return f"{self._prefix}:{name}"
@@ -70,6 +82,17 @@ class Link:
     async def script(self, source: str, keys: list[str], *arguments: bytes | str | int) -> Any:
         return await self.run(self.redis.eval(source, len(keys), *map(self.key, keys), *arguments))
 
+    async def prompt_script(
+        self, source: str, keys: list[str], *arguments: bytes | str | int
+    ) -> Any:
+        """A stalled Redis runs what it was sent once it wakes. This it drops, if we gave up."""
+        if self.error or time.monotonic() - self._clock_read_at > _CLOCK_SECONDS:
+            seconds, microseconds = await self.run(self.redis.time())
+            self._clock_read_at = time.monotonic()
+            self._clock_offset = seconds + microseconds / 1e6 - self._clock_read_at
+        deadline = time.monotonic() + self._clock_offset + _TIMEOUT_SECONDS
+        return await self.script(_UNLESS_LATE + source, keys, *arguments, f"{deadline:.3f}")
+
     async def together(self, *commands: tuple[str | bytes | int, ...]) -> None:
         transaction = self.redis.pipeline()
         for command in commands:
@@ -81,12 +104,15 @@ class Link:
         if self.error is None:
             log.warning("%s. Routing goes on from memory", why)
         self.error, self.failures = why, self.failures + 1
+        self.failed_at = time.monotonic()
         return StoreDown(why)
 
     async def try_to_lead(self) -> bool:
         asked_at = time.monotonic()
         won = await self.script(_LEAD, ["leader"], self.replica, int(1000 * _LEAD_SECONDS))
         self._leads_until = asked_at + _LEAD_SECONDS if won else 0.0
+        if won == _NEWLY_WON:
+            self.on_lead_won()
         return bool(won)
 
     async def resign(self) -> None:

@@ -84,6 +84,8 @@ class SharedLoad:
                 self._keep_only(replica, {opened.id for opened in reservations}, now)
                 for opened in reservations:
                     self._open(opened, now)
+                    if opened.id in self._ended:  # its owner may never have heard
+                        self._send(Closed(opened.id, False))
 
     def _target(self, id: str, rank: int) -> Target | None:
         worker = self._fleet.workers.get(id)

@@ -50,7 +50,22 @@ class Stored(Struct, tag=True, array_like=True, gc=False):
     stamp: int = 0
 
 
-Message = Charged | Opened | Started | Closed | Listing | Responded | Stored
+class Wanted(Struct, tag=True, array_like=True, gc=False):
+    """The sender has missed some of a worker's pushed batches, and Redis no longer has them."""
+
+    worker: str
+    identity: str
+
+
+class Offered(Struct, tag=True, array_like=True):
+    to: str
+    worker: str
+    identity: str
+    names: dict[int, str]
+    """Where in Redis each rank's index waits."""
+
+
+Message = Charged | Opened | Started | Closed | Listing | Responded | Stored | Wanted | Offered
 
 
 class Envelope(Struct, array_like=True):

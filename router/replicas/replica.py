@@ -14,7 +14,7 @@ from router.ledger import Ledger
 from router.replicas.channel import Channel
 from router.replicas.link import Link
 from router.replicas.load import SharedLoad
-from router.replicas.messages import Listing, Message, Responded, Stored
+from router.replicas.messages import Listing, Message, Offered, Responded, Stored, Wanted
 from router.replicas.pushes import SharedPushes
 from router.replicas.store import RedisStore
 from router.responses import ResponseHomes
@@ -34,14 +34,18 @@ class Replica:
         self.store, self.channel = RedisStore(self.link), Channel(self.link)
         self.load = ledger.peers = SharedLoad(fleet, ledger, self.channel.send)
         homes.on_noted = lambda id, worker: self.channel.send(Responded(id, worker))
-        self._pushes, self._tasks = SharedPushes(self.link), Tasks()
+        self._pushes, self._tasks = SharedPushes(self.link, self.channel.send), Tasks()
         self._records_changed, self._pushed = asyncio.Event(), asyncio.Event()
         self._unread: dict[str, int] = {}
         self._unclaimed_since: dict[str, float] = {}
         self._is_restored: Callable[[Worker], bool] = lambda _: False
 
-    def start(self, records: Records, is_restored: Callable[[Worker], bool]) -> None:
+    def start(
+        self, records: Records, is_restored: Callable[[Worker], bool], save_soon: Callable[[], None]
+    ) -> None:
         self._is_restored = is_restored
+        # The lead is won anew whenever Redis has been emptied, of its snapshots too.
+        self.link.on_lead_won = self._pushes.on_mended = save_soon
         records.on_written = lambda: self.channel.send(Stored())
         self._tasks.start(self.channel.publish_for_ever())
         self._tasks.start(repeat(partial(self.channel.listen, self._receive), 0.3))
@@ -49,6 +53,7 @@ class Replica:
         self._tasks.start(repeat(partial(self._poll, records), _BEAT_SECONDS))
         self._tasks.start(repeat(partial(self._sync_when_told, records), 0))
         self._tasks.start(repeat(self._read_when_told, 0))
+        self._tasks.start(repeat(self._pushes.serve_wants, 0))
 
     async def stop(self) -> None:
         await self._tasks.close()
@@ -76,14 +81,26 @@ class Replica:
     async def catch_up(self) -> None:
         """Apply every pushed batch that Redis has. Raises `StoreDown`."""
         heads, now = await self._pushes.heads(), time.monotonic()
-        for worker in list(self._fleet.workers.values()):
-            head = heads.pop(worker.identity, 0)
-            if head and self._is_restored(worker):
-                await self._pushes.catch_up(worker, head)
+        await self._read({w: heads.pop(w.identity, 0) for w in self._fleet.workers.values()})
         self._unclaimed_since = {name: self._unclaimed_since.get(name, now) for name in heads}
         for identity, since in list(self._unclaimed_since.items()):
             if self.link.leads and now - since > _UNCLAIMED_SECONDS:
                 await self._pushes.forget(identity)
+
+    async def _read(self, heads: dict[Worker, int]) -> None:
+        """Side by side, because each may wait for another replica's answer."""
+        work = [
+            self._pushes.catch_up(worker, head)
+            for worker, head in heads.items()
+            if self._is_restored(worker) and self._pushes.is_out_of_step(worker, head)
+        ]
+        for result in await asyncio.gather(*work, return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
+
+    def _worker(self, id: str, identity: str) -> Worker | None:
+        worker = self._fleet.workers.get(id)
+        return worker if worker and worker.identity == identity else None
 
     def _receive(self, replica: str, message: Message) -> None:
         match message:
@@ -95,6 +112,12 @@ class Replica:
                 if worker in self._fleet.workers:
                     self._unread[worker] = stamp
                     self._pushed.set()
+            case Wanted(id, identity):
+                if (wanted := self._worker(id, identity)) and self._is_restored(wanted):
+                    self._pushes.note_want(wanted, replica)
+            case Offered(to, id, identity, names):
+                if to == self.link.replica and (offered := self._worker(id, identity)):
+                    self._pushes.note_offer(offered, names)
             case _:
                 self.load.receive(replica, message, time.monotonic())
 
@@ -117,7 +140,6 @@ class Replica:
         await self._pushed.wait()
         self._pushed.clear()
         unread, self._unread = self._unread, {}
+        workers = self._fleet.workers
         with suppress(StoreDown):
-            for id, stamp in unread.items():
-                if (worker := self._fleet.workers.get(id)) and self._is_restored(worker):
-                    await self._pushes.catch_up(worker, stamp)
+            await self._read({workers[id]: stamp for id, stamp in unread.items() if id in workers})

@@ -58,7 +58,7 @@ class RedisStore:
 
     async def put(self, record: Record, replaces: int) -> bool:
         version, encoded = secrets.token_hex(8).encode(), msgspec.json.encode(record)
-        before = await self._link.script(
+        before = await self._link.prompt_script(
             _PUT, ["records", "records:version"], record.key, encoded, replaces, version
         )
         self._version = version if before is not None and before == self._version else None

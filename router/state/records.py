@@ -59,6 +59,7 @@ class Records:
         self._by_key: dict[str, Record] = {}
         self._owed: list[set[str]] = [set() for _ in stores]
         self._turn = asyncio.Lock()  # writes wait for the disk, and must not pass each other
+        self._failure: StoreDown | None = None
         self.listeners: dict[Kind, Callable[[str], None]] = {}
         self.on_written: Callable[[], None] = lambda: None
 
@@ -72,8 +73,10 @@ class Records:
         self, kind: Kind, id: str, change: Callable[[], tuple[dict[str, Any] | None, bool]]
     ) -> None:
         """`change` gives the new fields and `overlay`, or raises. It runs again after a race."""
+        earlier = self._failure
         async with self._turn:
             try:
+                self._share_failure(earlier)
                 for _ in range(_ATTEMPTS):
                     await self._pull()
                     old, (fields, overlay) = self.get(kind, id), change()
@@ -96,7 +99,9 @@ class Records:
 
     async def sync(self) -> None:
         """Take what others wrote, and give back what a store has lost. Raises `StoreDown`."""
+        earlier = self._failure
         async with self._turn:
+            self._share_failure(earlier)
             try:
                 await self._pull()
             finally:
@@ -107,6 +112,11 @@ class Records:
         """A store that is down is no reason to fail a read; it reports that itself."""
         with suppress(StoreDown):
             await self.sync()
+
+    def _share_failure(self, earlier: StoreDown | None) -> None:
+        """Or everyone in the queue would wait out a stalled store's timeout in turn."""
+        if self._failure and self._failure is not earlier:
+            raise StoreDown(str(self._failure))
 
     async def _pull(self) -> None:
         failure = None
@@ -124,6 +134,7 @@ class Records:
                 if known is None or known.stamp < record.stamp:
                     self._adopt(record, source=number)
             self._owed[number] = {k for k, r in self._by_key.items() if stamps.get(k, 0) < r.stamp}
+        self._failure = failure
         if failure:
             raise failure
 

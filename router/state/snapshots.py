@@ -5,6 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import suppress
 from typing import Protocol
 
 from indexer.snapshot import BadSnapshot, Reader, Snapshot, capture
@@ -42,6 +43,8 @@ class Snapshots:
         self._unclaimed_since: dict[SnapshotStore, dict[str, float]] = {s: {} for s in stores}
         self._listings: dict[SnapshotStore, tuple[float, set[str]]] = {}
         self._one_at_a_time = asyncio.Lock()  # a snapshot is held whole until it has proved good
+        self.due = asyncio.Event()
+        """Set it to start the next round of saves early."""
 
     def retire(self, worker: Worker) -> None:
         if self._stores:
@@ -61,6 +64,13 @@ class Snapshots:
                     self.outcomes["restore_failed"] += 1
         self._restored.add(worker.identity)
 
+    async def save_when_due(self, seconds: float, bytes_per_second: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.due.wait()
+        self.due.clear()
+        await self.save(bytes_per_second)
+
     async def save(self, bytes_per_second: float | None) -> None:
         retired, self._retired = self._retired, set()
         for store in self._stores:
@@ -72,14 +82,20 @@ class Snapshots:
             except StoreDown:
                 self.outcomes["save_failed"] += 1
 
-    async def _restore_from(self, store: SnapshotStore, worker: Worker) -> bool:
+    async def _recent_names(self, store: SnapshotStore) -> set[str]:
         listed_at, names = self._listings.get(store, (-_LISTING_SECONDS, set()))
         if time.monotonic() - listed_at >= _LISTING_SECONDS:
-            self._listings[store] = (time.monotonic(), set())  # so a dead store is waited for once
-            names = await store.snapshot_names()
+            try:
+                names = await store.snapshot_names()
+            except StoreDown:
+                self._listings[store] = (time.monotonic(), set())  # so it is waited for once
+                raise
             self._listings[store] = (time.monotonic(), names)
+        return names
+
+    async def _restore_from(self, store: SnapshotStore, worker: Worker) -> bool:
         found = False
-        for name in names:
+        for name in await self._recent_names(store):
             identity, _, rank = name.partition("-")
             if identity != worker.identity or not rank.isdecimal():
                 continue

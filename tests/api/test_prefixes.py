@@ -124,3 +124,25 @@ async def test_a_bad_prefix_is_refused(router, change, status):
     await router.add("a", "demo")
     assert (await router.post("/v1/prefixes", PREFIX | change)).status == status
     assert await router.ok("GET", "/v1/prefixes") == {"prefixes": []}
+
+
+async def test_a_model_is_served_while_its_only_worker_is_warmed(start_router, start_worker):
+    worker = await start_worker(routes={COMPLETIONS: hang})
+    router = await start_router({"id": "a", "model": "demo", "draining": True})
+    await router.ok("POST", "/v1/prefixes", PREFIX)
+    assert (await router.ok("POST", "/v1/workers", {"url": worker.url}))["state"] == "warming"
+    assert (await router.chat("hi")).status == 200
+
+
+async def test_an_engine_without_events_is_warmed_again_when_it_comes_back(
+    start_router, start_worker
+):
+    worker = await start_worker(routes=without_events("llamacpp"))
+    router = await start_router(worker, prefix_refresh_seconds=200)
+    await router.ok("POST", "/v1/prefixes", PREFIX)
+    await until_held_by(router, 1)
+    worker.routes["/health"] = answer(status=503)
+    await router.until_state(worker.id, "unhealthy")
+    del worker.routes["/health"]
+    await router.until_state(worker.id, "ready")
+    assert len(warmings(worker)) == 2

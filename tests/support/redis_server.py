@@ -1,7 +1,9 @@
 """A real redis-server on loopback, which keeps nothing on disk."""
 
+import signal
 import subprocess
 import time
+from contextlib import contextmanager
 
 import redis
 
@@ -46,6 +48,14 @@ class RedisServer:
         self._process.kill()
         self._process.wait()
         self.client.close()
+
+    @contextmanager
+    def frozen(self):
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
 
     def everything(self):
         """Every key and value, as one string of bytes."""

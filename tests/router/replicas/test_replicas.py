@@ -89,6 +89,9 @@ async def test_one_replica_saves_and_a_newcomer_restores(start_replica, start_pu
 async def test_batches_that_left_redis_unread_are_a_gap(pair, start_replica, redis_server):
     await pair[0].push("a", stored_prompt(PROMPT))
     await pair[0].push("a", stored_prompt(range(16), seed=1))
+    for router in pair:
+        await router.stop()
+    redis_server.client.delete(*redis_server.client.keys("*:snapshot*"))
     (stream,) = redis_server.client.keys("*:events:*")
     redis_server.client.xtrim(stream, 1, approximate=False)
     late = await start_replica()

@@ -1,9 +1,11 @@
+import asyncio
 import shutil
 
 import pytest
 
 from indexer.packed import pack_tokens
 from router.errors import CannotStart
+from router.state.folder import Folder
 from tests.support.events import removed_prompt, stored_prompt
 from tests.support.router import eventually, free_port
 from tests.support.tools import ROOT
@@ -147,3 +149,24 @@ async def test_the_first_releases_folder_opens_whole(start_router, tmp_path):
     assert (await router.worker("b"))["state"] == "draining"
     assert (await router.worker("a"))["ranks"]["0"]["last_seq"] == 7
     assert (await router.ok("GET", "/v1/prefixes/greeting"))["copies"] == 2
+
+
+async def test_a_worker_deleted_during_its_restore_costs_the_others_nothing(
+    start_router, tmp_path, monkeypatch
+):
+    first = await start_router(state_dir=tmp_path)
+    for id in "ab":
+        await first.add(id)
+        await first.push(id, stored_prompt(PROMPT))
+    await first.stop()
+    list_names, slow_disk = Folder.snapshot_names, asyncio.Event()
+
+    async def list_slowly(folder):
+        await slow_disk.wait()
+        return await list_names(folder)
+
+    monkeypatch.setattr(Folder, "snapshot_names", list_slowly)
+    second = await start_router(state_dir=tmp_path, startup_seconds=0)
+    await second.ok("DELETE", "/v1/workers/a")
+    slow_disk.set()
+    await second.until(lambda: second.overlap(PROMPT), {"b": 96})

@@ -9,12 +9,13 @@ from starlette.exceptions import HTTPException
 from api.dashboard import add_dashboard
 from api.metrics import Metrics
 from api.openapi import build_schema
+from api.proxy.request import APIS
 from api.routes.operations import VERSION, operation_routes
 from api.routes.prefixes import prefix_routes
 from api.routes.reservations import reservation_routes
 from api.routes.workers import worker_routes
 from api.wire import error_body, error_headers
-from router.errors import BadInput, RouterError, explained, quoted
+from router.errors import BadInput, InternalError, RouterError, explained, quoted
 from router.service import Service
 
 
@@ -33,7 +34,7 @@ def create_app(service: Service, metrics: Metrics) -> FastAPI:
     app.include_router(operation_routes(service, metrics))
     add_dashboard(app)
     app.openapi = cache(partial(build_schema, app))  # type: ignore[method-assign]
-    for kind in (RouterError, RequestValidationError, HTTPException):
+    for kind in (RouterError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _in_openai_shape)
     return app
 
@@ -44,11 +45,19 @@ async def _in_openai_shape(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         asked = f"{request.method} {quoted(request.url.path)}"
         code, message = {
-            404: ("route_not_found", f"There is no route {asked}. /docs lists them."),
+            404: ("route_not_found", f"There is no route {asked}. {_way_on(request.url.path)}"),
             405: ("method_not_allowed", f"{asked} takes another method. /docs lists them."),
         }.get(error.status_code, ("bad_json", "The body cannot be read as UTF-8 JSON."))
         body = error_body(message, BadInput.type, code)
         return Response(body, error.status_code, error.headers, "application/json")
-    assert isinstance(error, RouterError)
+    if not isinstance(error, RouterError):
+        error = InternalError()  # the cause is raised again after this reply, and logged
     headers = {name.decode(): value.decode() for name, value in error_headers(error)}
     return Response(error_body(str(error), error.type, error.code), error.status, headers)
+
+
+def _way_on(path: str) -> str:
+    meant = "/v1" + path.removeprefix("/v1/v1")
+    if meant in APIS or meant == "/v1/models":
+        return f"Change the client's base URL, so that it leads to {meant}."
+    return "/docs lists them."

@@ -7,7 +7,7 @@ unusual, every error included, is handed to uvicorn as if this had never looked 
 from collections.abc import Callable
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from api.connection import Connection
 
 AtOnce = Callable[[Any, bytes], bytes | None]
 """From an ASGI scope's headers and a body to a JSON reply; None if it has changed nothing."""
@@ -16,10 +16,10 @@ _LARGEST_BODY_BYTES = 1 << 20
 _REPLY = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
 
 
-def express_protocol(route_at_once: AtOnce, max_body_bytes: int) -> type[HttpToolsProtocol]:
+def express_protocol(route_at_once: AtOnce, max_body_bytes: int) -> type[Connection]:
     limit = min(_LARGEST_BODY_BYTES, max_body_bytes)
 
-    class Express(HttpToolsProtocol):
+    class Express(Connection):
         _pieces: list[bytes] | None = None
 
         def on_headers_complete(self) -> None:

@@ -1,5 +1,8 @@
 """Where every request enters: its key and size are checked, then a plain route or FastAPI runs."""
 
+import asyncio
+import logging
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -24,8 +27,10 @@ from api.wire import (
     send_bytes,
     send_error,
 )
-from router.errors import RouterError, WrongMethod
+from router.errors import InternalError, RouterError, Unavailable, WrongMethod
 from router.service import Service
+
+log = logging.getLogger(__name__)
 
 
 class Route(NamedTuple):
@@ -83,9 +88,12 @@ class Front:
             status = await send_error(send, error)
         except ClientLeft:
             status = CLIENT_LEFT
+        except asyncio.CancelledError:  # the drain is over, and this task ends here
+            stopping = Unavailable("shutting_down", "The router is stopping. Send this again.")
+            status = await _give_up(send, stopping)
         except Exception:
-            self._requests[route.name, 500] += 1
-            raise
+            log.exception("A request to the %s route failed", route.name)
+            status = await _give_up(send, InternalError())
         self._requests[route.name, status] += 1
 
     def route_at_once(self, scope: Scope, body: bytes) -> bytes | None:
@@ -124,3 +132,11 @@ class Front:
 
         await self._app({**call.scope, "headers": headers}, receive, send)
         return status
+
+
+async def _give_up(send: Send, error: RouterError) -> int:
+    """The server refuses a second reply, and cuts the one that has begun."""
+    with suppress(RuntimeError, TimeoutError):
+        async with asyncio.timeout(0):  # a client that has stopped reading is not waited for
+            await send_error(send, error)
+    return error.status

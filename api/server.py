@@ -31,6 +31,14 @@ class Server(uvicorn.Server):
         """Signals are ours: uvicorn would raise them again before the last snapshot is saved."""
         yield
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Requests that outlast the drain end here, while the service is still whole."""
+        await super().shutdown(sockets)
+        left = list(self.server_state.tasks)
+        for task in left:
+            task.cancel()
+        await asyncio.gather(*left, return_exceptions=True)
+
     def stop(self) -> None:
         """A second call cuts the drain short."""
         self.force_exit, self.should_exit = self.should_exit, True

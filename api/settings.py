@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 import yaml
-from pydantic import Field, SecretStr, ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
 from router.errors import CannotStart, explained
 from router.fleet.spec import WorkerSpec
-from router.options import RouterOptions
+from router.options import Key, RouterOptions
 
 log = logging.getLogger(__name__)
 PREFIX = "KVROUTER_"
@@ -30,9 +30,9 @@ class Settings(RouterOptions, BaseSettings):
 
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8080, ge=0, le=65535, description="The port; 0 takes a free one.")
-    api_key: SecretStr | None = Field(None, description="Guards questions and the proxy.")
-    admin_key: SecretStr | None = Field(None, description="Guards workers, prefixes and status.")
-    ingest_key: SecretStr | None = Field(None, description="Guards pushed events.")
+    api_key: Key = Field(None, description="Guards questions and the proxy.")
+    admin_key: Key = Field(None, description="Guards workers, prefixes and status.")
+    ingest_key: Key = Field(None, description="Guards pushed events.")
     log_format: Literal["text", "json"] = Field("text", description="For people or for programs.")
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="`debug` adds a line for each proxied request."
@@ -72,15 +72,6 @@ class Settings(RouterOptions, BaseSettings):
                 "set `enableServiceLinks: false` on the Pod, or pass --port"
             )
         return port
-
-    @field_validator("api_key", "admin_key", "ingest_key", "worker_key", mode="before")
-    @classmethod
-    def _fits_a_header(cls, key: Any) -> Any:
-        if isinstance(key, str):
-            key = key.strip()  # a key read from a file often ends in a newline
-            if not re.fullmatch(r"[!-~]+", key):
-                raise ValueError("a key must be ASCII, without spaces, and not empty")
-        return key
 
     @field_validator("state_dir", "record", "kubeconfig")
     @classmethod

@@ -12,6 +12,7 @@ from indexer.events.decode import DECODE_ERRORS
 from router.errors import CannotStart
 from router.fleet.client import CallFailed, WorkerClient
 from router.fleet.spec import normal_url
+from router.options import header_safe
 
 Json = dict[str, Any]
 
@@ -27,6 +28,10 @@ async def print_status(url: str, admin_key: str | None) -> bool:
         url = normal_url(url)
     except ValueError as error:
         raise CannotStart(f"--url: {error}.") from None
+    try:
+        admin_key = header_safe(admin_key)
+    except ValueError as error:
+        raise CannotStart(f"--admin-key: {error}.") from None
     console = Console(highlight=False)
     try:
         async with aiohttp.ClientSession() as http:

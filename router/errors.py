@@ -50,6 +50,11 @@ class Overloaded(RouterError):
     status, type = 429, "rate_limit_error"
 
 
+class InternalError(RouterError):
+    def __init__(self) -> None:
+        super().__init__("internal_error", "The router failed at this request. Its log says why.")
+
+
 class WorkerFailed(RouterError):
     status, type = 502, "worker_error"
 
@@ -77,6 +82,8 @@ def explained(errors: Iterable[Mapping[str, Any]]) -> str:
         message = error["msg"].removeprefix("Value error, ")
         if error["type"] == "extra_forbidden":
             message = "there is no such field"
+        elif not path and error["type"] in ("missing", "model_attributes_type"):
+            message = "the body must be a JSON object"
         elif error["type"] == "json_invalid":
             field, message = "", f"the body is not JSON: {error.get('ctx', {}).get('error', '')}"
         lines.append(f"`{field}`: {message}." if field else f"{message[0].upper()}{message[1:]}.")

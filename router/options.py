@@ -1,9 +1,10 @@
 """The settings that the router itself reads. `api.settings` adds those of the HTTP service."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, SecretStr
+from pydantic import BaseModel, BeforeValidator, Field, SecretStr
 from pydantic_settings import NoDecode
 
 from router.fleet.spec import WorkerSpec
@@ -11,11 +12,22 @@ from router.fleet.spec import WorkerSpec
 PolicyName = Literal["balanced", "overlap", "round-robin", "least-loaded"]
 
 
+def header_safe(key: Any) -> Any:
+    if isinstance(key, str):
+        key = key.strip()  # a key read from a file often ends in a newline
+        if not re.fullmatch(r"[!-~]+", key):
+            raise ValueError("a key must be ASCII, without spaces, and not empty")
+    return key
+
+
+Key = Annotated[SecretStr | None, BeforeValidator(header_safe)]
+
+
 class RouterOptions(BaseModel):
     workers: Annotated[list[WorkerSpec], NoDecode] = Field(
         [], description="A worker's URL; repeat it for each."
     )
-    worker_key: SecretStr | None = Field(None, description="The workers' bearer key.")
+    worker_key: Key = Field(None, description="The workers' bearer key.")
     tokenizer: str | None = Field(
         None, description="A hub name or folder. Default: the one each worker names."
     )

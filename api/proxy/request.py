@@ -1,5 +1,6 @@
 """What the proxy needs to know of a client's request. The bytes themselves go on unchanged."""
 
+import asyncio
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from router.prompts import dialects
 from router.prompts.request import Identity
 from router.prompts.text import Json, Text
 from router.service import Service
+
+_MAX_VALUES = 250_000
+_SLICE_BYTES = 512 << 10
 
 
 class Api(NamedTuple):
@@ -46,8 +50,19 @@ class ProxyRequest:
     """Kept where it was tokenized locally, to be checked if the reply counts otherwise."""
 
 
+class _Envelope(msgspec.Struct):
+    model: str | None = None
+    stream: bool | None = None
+    cache_salt: str | None = None
+    previous_response_id: str | None = None
+
+
 async def read_request(service: Service, api: Api, raw: bytes) -> ProxyRequest:
-    fields, tokens, is_plain_json = _decode(as_utf8(raw), api)
+    body = as_utf8(raw)
+    body, tokens = cut_tokens(body, b"prompt") if api.name == "completions" else (body, None)
+    is_skimmed = len(body) > _SLICE_BYTES and await _has_too_many_values(body)
+    fields, is_plain_json = (_skim(body), False) if is_skimmed else _decode(body)
+    rewrite = None if is_skimmed else api.rewrite
     name = fields.get("model")
     model = (
         service.fleet.model(name) if name and isinstance(name, str) else service.fleet.sole_model()
@@ -56,9 +71,7 @@ async def read_request(service: Service, api: Api, raw: bytes) -> ProxyRequest:
         raise BadInput("model_needed", "Set `model` to a name that GET /v1/models lists.")
     if api.name == "completions":
         fields.pop("messages", None)
-    text = Text(
-        api.rewrite(fields) if api.rewrite else fields, len(raw), not api.rewrite, is_plain_json
-    )
+    text = Text(rewrite(fields) if rewrite else fields, len(raw), not api.rewrite, is_plain_json)
     salt = fields.get("cache_salt")
     salt = salt.encode(errors="replace").decode() if isinstance(salt, str) else None
     prompt, reading = await service.prompts.of_text(
@@ -75,13 +88,31 @@ async def read_request(service: Service, api: Api, raw: bytes) -> ProxyRequest:
         needs_url=True,
     )
     local_text = text if reading.source == "local" and text.exact else None
-    return ProxyRequest(
-        api, question, fields.get("stream") is True, _is_comparable(fields), local_text
-    )
+    is_comparable = not is_skimmed and _is_comparable(fields)
+    return ProxyRequest(api, question, fields.get("stream") is True, is_comparable, local_text)
 
 
-def _decode(body: bytes, api: Api) -> tuple[Json, bytes | None, bool]:
-    body, tokens = cut_tokens(body, b"prompt") if api.name == "completions" else (body, None)
+async def _has_too_many_values(body: bytes) -> bool:
+    """Making objects of millions would stop the loop for seconds. This errs on the high side."""
+    values = 0
+    for start in range(0, len(body), _SLICE_BYTES):
+        values += sum(body.count(mark, start, start + _SLICE_BYTES) for mark in b",[{")
+        if values > _MAX_VALUES:
+            return True
+        await asyncio.sleep(0)
+    return False
+
+
+def _skim(body: bytes) -> Json:
+    """The body's own first bytes stand in for its prompt."""
+    try:
+        envelope = msgspec.json.decode(body, type=_Envelope)
+    except DECODE_ERRORS as error:
+        raise bad_json(error) from None
+    return msgspec.structs.asdict(envelope) | {"prompt": body[:_SLICE_BYTES].decode("latin-1")}
+
+
+def _decode(body: bytes) -> tuple[Json, bool]:
     try:
         fields, is_plain_json = msgspec.json.decode(body), True
     except DECODE_ERRORS as error:
@@ -92,7 +123,7 @@ def _decode(body: bytes, api: Api) -> tuple[Json, bytes | None, bool]:
             raise bad_json(error) from None
     if not isinstance(fields, dict):
         raise BadInput("bad_json", "The body must be a JSON object.")
-    return fields, tokens, is_plain_json
+    return fields, is_plain_json
 
 
 def _is_comparable(fields: Json) -> bool:

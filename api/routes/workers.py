@@ -46,7 +46,7 @@ def worker_routes(service: Service) -> APIRouter:
 
     @routes.put("/{id:path}", responses={201: {"model": WorkerView, "description": "Created"}})
     async def put_worker(id: str, fields: WorkerFields, response: Response) -> WorkerView:
-        """Creates or updates. Fields left out stay as they are; `null` clears one."""
+        """Creates or updates. Fields left out stay as they are; `null` clears a nullable one."""
         if fields.id not in (None, id):
             raise BadInput("bad_worker", "The body's `id` differs from the path's. Leave it out.")
         changes = fields.model_dump(mode="json", exclude_unset=True)

@@ -107,9 +107,10 @@ def build_schema(app: FastAPI) -> Json:
     schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     schema["security"] = [{"key": []}, {}]
     schema["paths"] = _plain_paths() | schema["paths"]
-    for operations in schema["paths"].values():
+    for path, operations in schema["paths"].items():
         for operation in operations.values():
             operation["responses"].pop("422", None)
-            content = {} if _DYNAMO in operation["tags"] else {"content": _json(Error)}
+            has_other_shapes = path in APIS or _DYNAMO in operation["tags"]  # workers' are relayed
+            content = {} if has_other_shapes else {"content": _json(Error)}
             operation["responses"]["default"] = {"description": "An error", **content}
     return schema

@@ -6,18 +6,20 @@ import gc
 import logging
 import signal
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import uvicorn
 
 from api.access import Access
 from api.express import express_protocol
 from api.front import Front
-from api.settings import Settings
+from api.settings import Settings, is_loopback
 from router.errors import BadInput, CannotStart
-from router.fleet.spec import bracketed
+from router.fleet.spec import WorkerSpec, bracketed
 from router.machine import allow_many_files
 from router.service import Service
 
@@ -70,12 +72,13 @@ def listen(host: str, port: int) -> socket.socket:
 async def running(settings: Settings) -> AsyncIterator[Running]:
     access = Access(settings)
     with listen(settings.host, settings.port) as listener:
-        service = Service(settings, access.vet_worker)
+        host, port = listener.getsockname()[:2]
+        vet = partial(_vet_worker, access, host, port)
+        service = Service(settings, vet)
         try:
             await service.start()
-            _vet_known_workers(service, access)
+            _vet_known_workers(service, vet)
             server = Server(_configuration(Front(service, access), settings))
-            host, port = listener.getsockname()[:2]
             stopped = asyncio.create_task(server.serve([listener]))
             try:
                 yield Running(f"http://{bracketed(host)}:{port}", service, server, stopped)
@@ -99,10 +102,24 @@ async def serve(settings: Settings) -> None:
     log.info("Stopped")
 
 
-def _vet_known_workers(service: Service, access: Access) -> None:
+def _vet_worker(access: Access, host: str, port: int, spec: WorkerSpec) -> None:
+    """The router lists its workers' models, so it would pass a probe and forward to itself."""
+    access.vet_worker(spec)
+    is_here = (
+        spec.host == host
+        or (spec.host == "localhost" and host == "127.0.0.1")
+        or (host == "0.0.0.0" and spec.host != "::1" and is_loopback(spec.host))
+    )
+    if is_here and urlsplit(spec.url or "").port == port:
+        raise BadInput(
+            "bad_worker", f"The worker {spec.url} is the router's own address. Give the engine's."
+        )
+
+
+def _vet_known_workers(service: Service, vet: Callable[[WorkerSpec], None]) -> None:
     try:
         for worker in service.fleet.workers.values():
-            access.vet_worker(worker.spec)
+            vet(worker.spec)
     except BadInput as error:
         raise CannotStart(str(error)) from None
 

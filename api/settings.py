@@ -164,6 +164,8 @@ def _parse_yaml(source: str | bytes, where: str) -> Any:
         # The library's own message quotes the line, which may hold a key.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " Indent with spaces." if "\\t" in str(error.problem) else ""
+        if "\N{NO-BREAK SPACE}".encode() in os.fsencode(source):
+            hint += " It holds no-break spaces: type them again as plain ones."
         raise CannotStart(f"Bad YAML in {where}{line}: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise CannotStart(f"Bad YAML in {where}: save it as UTF-8 text.") from None

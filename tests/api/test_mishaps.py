@@ -6,9 +6,10 @@ import signal
 
 import pytest
 
+from router.errors import CannotStart
 from router.fleet.fleet import Fleet
 from tests.support.engines import CHAT, answer, hang, open_stream, stream_for_ever
-from tests.support.router import eventually, run_command
+from tests.support.router import eventually, free_port, run_command
 
 HELLO = {"model": "demo", "messages": [{"role": "user", "content": "Hello"}]}
 H2C = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
@@ -116,3 +117,14 @@ async def test_every_command_takes_a_key_with_its_line_end(start_router, start_w
         assert (await run_command(*command, "k\r\n"))[0] == 0
         code, output = await run_command(*command, "k\nk")
         assert (code, "a key must be ASCII" in output) == (2, True)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+async def test_the_router_is_refused_as_its_own_worker(router, start_router, host):
+    reply = await router.post("/v1/workers", {"url": router.url.replace("127.0.0.1", host)})
+    assert (reply.status, await router.workers()) == (400, {})
+    assert "the router's own address" in reply.message
+    await router.add("neighbour", url=router.url.replace("127.0.0.1", "127.0.0.2"))
+    port = free_port()
+    with pytest.raises(CannotStart, match="the router's own address"):
+        await start_router(f"{host}:{port}", port=port)

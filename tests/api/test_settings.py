@@ -108,3 +108,9 @@ def test_other_service_links_do_no_harm(monkeypatch):
 def test_every_setting_is_in_the_manual():
     manual = (ROOT / "docs" / "settings.md").read_text()
     assert [name for name in Settings.model_fields if f"`{name}`" not in manual] == []
+
+
+def test_a_no_break_space_is_named(tmp_path):
+    (tmp_path / "settings.yaml").write_bytes("policy:\xa0balanced\nport: 1\n".encode())
+    with pytest.raises(CannotStart, match="no-break spaces"):
+        load_settings({}, tmp_path / "settings.yaml")

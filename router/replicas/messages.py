@@ -48,6 +48,15 @@ class Stored(Struct, tag=True, array_like=True, gc=False):
 
     worker: str | None = None
     stamp: int = 0
+    identity: str = ""
+
+
+class Overlooked(Struct, tag=True, array_like=True, gc=False):
+    """A batch was appended by a replica that had not seen this one. Others may not have either."""
+
+    worker: str
+    identity: str
+    stamp: int
 
 
 class Wanted(Struct, tag=True, array_like=True, gc=False):
@@ -65,7 +74,18 @@ class Offered(Struct, tag=True, array_like=True):
     """Where in Redis each rank's index waits."""
 
 
-Message = Charged | Opened | Started | Closed | Listing | Responded | Stored | Wanted | Offered
+Message = (
+    Charged
+    | Opened
+    | Started
+    | Closed
+    | Listing
+    | Responded
+    | Stored
+    | Overlooked
+    | Wanted
+    | Offered
+)
 
 
 class Envelope(Struct, array_like=True):

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from indexer.stream import TooManyRanks
 from router.fleet.worker import Worker
 from router.replicas import handover
 from router.replicas.link import Link
-from router.replicas.messages import Message, Wanted
+from router.replicas.messages import Message, Overlooked, Wanted
 from router.state.records import StoreDown, microseconds
 
 _KEPT_BATCHES = 10_000
@@ -26,6 +27,7 @@ _KEPT_SECONDS = 24 * 3600
 _BATCHES_PER_READ = 32
 _ATTEMPTS = 20
 _ASKS = 5
+_REMEMBERED_STAMPS = 64
 _OFFER_SECONDS = 0.5
 _APPEND = """
 local head = redis.call('HGET', KEYS[2], ARGV[1])
@@ -50,13 +52,15 @@ class _Entry(Struct):
     previous: int
     """The stamp of this rank's batch before, by which a reader sees that it has missed some."""
     events: list[Event]
-    writer: str = ""
 
 
 @dataclass(slots=True)
 class _Place:
     stamp: int = 0
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    announced: int = 0
+    applied: deque[int] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_STAMPS))
+    overlooked: int = 0
     asks_left: int = 0
     """Above 0 while batches are missing that another replica may yet make up for."""
     offer: dict[int, str] = field(default_factory=dict)
@@ -82,12 +86,14 @@ class SharedPushes:
         async with place.turn:
             if link.error and link.failed_at > asked_at:  # or each waits out the timeout in turn
                 raise StoreDown(link.error)
+            if place.stamp < place.announced or place.overlooked:  # Redis may have forgotten
+                await self._read(worker, place, place.announced)
             for _ in range(_ATTEMPTS):
                 if worker.removed:
                     break
                 stream = worker.streams.get(rank)
                 # A repeat goes in empty: a reader that missed the original would take it for new.
-                entry = _Entry(rank, None, None, stream.position[0], [], link.replica)
+                entry = _Entry(rank, None, None, stream.position[0], [])
                 if not (is_repeat := stream.has_applied(seq, epoch, time.monotonic())):
                     entry.seq, entry.epoch = seq, epoch
                     entry.events = as_keys(batch.events, stream.rank)
@@ -103,6 +109,7 @@ class SharedPushes:
                     await self._read(worker, place, int(head))
                 elif not worker.removed:
                     place.stamp, stream.position = stamp, (stamp, 0)
+                    place.applied.append(stamp)
                     if is_repeat:
                         return stream.note_repeat()
                     return stream.push(batch, seq, epoch, time.monotonic())
@@ -115,7 +122,8 @@ class SharedPushes:
 
     def is_out_of_step(self, worker: Worker, head: int) -> bool:
         place = self._place(worker)
-        return bool(place.stamp != head or place.asks_left or place.offer or place.turn.locked())
+        is_mending = place.overlooked or place.asks_left or place.offer or place.turn.locked()
+        return place.stamp != head or bool(is_mending)
 
     async def catch_up(self, worker: Worker, head: int) -> None:
         link, place = self._link, self._place(worker)
@@ -130,6 +138,15 @@ class SharedPushes:
         await self._link.together(
             ("HDEL", key("events"), identity), ("UNLINK", key(f"events:{identity}"))
         )
+
+    def note_head(self, worker: Worker, stamp: int) -> None:
+        place = self._place(worker)
+        place.announced = max(place.announced, stamp)
+
+    def note_overlooked(self, worker: Worker, stamp: int) -> None:
+        place = self._place(worker)
+        if stamp not in place.applied:
+            place.overlooked = stamp
 
     def note_want(self, worker: Worker, replica: str) -> None:
         self._wants.add((worker, replica))
@@ -146,7 +163,7 @@ class SharedPushes:
         while self._wants:
             worker, replica = self._wants.pop()
             place = self._place(worker)
-            if place.stamp and not (place.asks_left or worker.followers):
+            if place.stamp and not (place.overlooked or place.asks_left or worker.followers):
                 with suppress(StoreDown):
                     await handover.offer(self._link, worker, replica, self._send)
 
@@ -157,6 +174,10 @@ class SharedPushes:
 
     async def _read(self, worker: Worker, place: _Place, head: int) -> None:
         await self._read_stream(worker, place, head)
+        overlooked, place.overlooked = place.overlooked, 0
+        if overlooked and overlooked not in place.applied:
+            _lose_all(worker, "a pushed batch left Redis before this replica read it")
+            place.asks_left = _ASKS
         if worker.followers:  # no index can be loaded while a socket's events are applied to it
             place.asks_left, place.offer = 0, {}
         if place.asks_left and not place.offer:
@@ -182,6 +203,7 @@ class SharedPushes:
                     await asyncio.sleep(0)
                 if stream.position != snapshot.header.position:  # dropped or shed meanwhile
                     break
+                place.applied.append(stream.position[0])
                 stream.lost, place.stamp = None, min(place.stamp, stream.position[0])
         except BadSnapshot:  # Redis lost this too, so ask again
             return
@@ -222,8 +244,9 @@ class SharedPushes:
             place.asks_left = _ASKS
             if entry.seq is not None:
                 stream.last_seq = None
-        elif entry.previous < stream.position[0] and entry.writer != self._link.replica:
-            self.note_want(worker, entry.writer)  # it missed a batch, and cannot know that
+        elif entry.previous < stream.position[0]:
+            self._send(Overlooked(worker.id, worker.identity, stream.position[0]))
+        place.applied.append(place.stamp)
         stream.position = (place.stamp, 0)
         stream.push(Batch(entry.events), entry.seq, entry.epoch, now)
 

@@ -14,7 +14,15 @@ from router.ledger import Ledger
 from router.replicas.channel import Channel
 from router.replicas.link import Link
 from router.replicas.load import SharedLoad
-from router.replicas.messages import Listing, Message, Offered, Responded, Stored, Wanted
+from router.replicas.messages import (
+    Listing,
+    Message,
+    Offered,
+    Overlooked,
+    Responded,
+    Stored,
+    Wanted,
+)
 from router.replicas.pushes import SharedPushes
 from router.replicas.store import RedisStore
 from router.responses import ResponseHomes
@@ -36,7 +44,7 @@ class Replica:
         homes.on_noted = lambda id, worker: self.channel.send(Responded(id, worker))
         self._pushes, self._tasks = SharedPushes(self.link, self.channel.send), Tasks()
         self._records_changed, self._pushed = asyncio.Event(), asyncio.Event()
-        self._unread: dict[str, int] = {}
+        self._unread: dict[Worker, int] = {}
         self._unclaimed_since: dict[str, float] = {}
         self._is_restored: Callable[[Worker], bool] = lambda _: False
 
@@ -75,7 +83,8 @@ class Replica:
             raise Unavailable(
                 "store_unavailable", f"The batch cannot be stored: {error}. Send it again."
             ) from None
-        self.channel.send(Stored(worker.id, worker.streams.get(batch.rank or 0).position[0]))
+        stamp = worker.streams.get(batch.rank or 0).position[0]
+        self.channel.send(Stored(worker.id, stamp, worker.identity))
         return outcome
 
     async def catch_up(self) -> None:
@@ -104,13 +113,19 @@ class Replica:
 
     def _receive(self, replica: str, message: Message) -> None:
         match message:
-            case Responded(id, worker):
-                self._homes.note(id, worker, tell=False)
+            case Responded(id, home):
+                self._homes.note(id, home, tell=False)
             case Stored(None):
                 self._records_changed.set()
-            case Stored(str(worker), stamp):
-                if worker in self._fleet.workers:
+            case Stored(str(id), stamp, identity):
+                if worker := self._worker(id, identity):
+                    self._pushes.note_head(worker, stamp)
                     self._unread[worker] = stamp
+                    self._pushed.set()
+            case Overlooked(id, identity, stamp):
+                if overlooked := self._worker(id, identity):
+                    self._pushes.note_overlooked(overlooked, stamp)
+                    self._unread.setdefault(overlooked, stamp)
                     self._pushed.set()
             case Wanted(id, identity):
                 if (wanted := self._worker(id, identity)) and self._is_restored(wanted):
@@ -140,6 +155,5 @@ class Replica:
         await self._pushed.wait()
         self._pushed.clear()
         unread, self._unread = self._unread, {}
-        workers = self._fleet.workers
         with suppress(StoreDown):
-            await self._read({workers[id]: stamp for id, stamp in unread.items() if id in workers})
+            await self._read(unread)

@@ -49,19 +49,20 @@ async def test_replicas_agree_although_redis_is_emptied_after_every_push(
         await until_overlap(routers, range(1000 * turn, 1000 * turn + 100), 96)
 
 
-async def test_a_replica_that_appends_without_having_seen_a_removal_is_put_right(
+async def test_replicas_that_go_on_without_having_seen_a_removal_are_put_right(
     start_replica, redis_server
 ):
-    first, second = [await start_replica({"id": "a", "model": "m"}) for _ in range(2)]
+    routers = [await start_replica({"id": "a", "model": "m"}) for _ in range(3)]
+    first, second, _ = routers
     await first.push("a", stored_prompt(PROMPT))
-    await until_overlap([second], PROMPT, 96)
+    await until_overlap(routers, PROMPT, 96)
     redis_server.client.execute_command("ACL", "SETUSER", "default", "-publish")
     await first.push("a", *removed_prompt(PROMPT, start=4))
     redis_server.client.flushall()
     await second.push("a", stored_prompt(OTHER))
     redis_server.client.execute_command("ACL", "SETUSER", "default", "+publish")
-    await until_overlap([first, second], PROMPT, 64)
-    await until_overlap([first, second], OTHER, 96)
+    await until_overlap(routers, PROMPT, 64)
+    await until_overlap(routers, OTHER, 96)
 
 
 async def test_an_emptied_redis_gets_its_snapshots_back_at_once(start_replica, redis_server):

@@ -59,13 +59,16 @@ def listen(host: str, port: int) -> socket.socket:
             host.strip("[]"), port, type=socket.SOCK_STREAM
         )[0]
         both = family == socket.AF_INET6 and address[0] == "::" and socket.has_dualstack_ipv6()
-        return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+        bound = socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
     except (OSError, UnicodeError) as error:
         cause = {
             errno.EADDRINUSE: "the port is already in use. Free it, or give another --port",
             errno.EACCES: "permission is denied. Give a --port above 1023",
         }.get(getattr(error, "errno", 0), "--host must be an address or name of this machine")
         raise CannotStart(f"Cannot listen on {host}:{port}: {cause}.") from None
+    # Connections inherit it. Only uvloop sets it unasked, and without it replies wait 40 ms.
+    bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return bound
 
 
 @asynccontextmanager

@@ -3,9 +3,11 @@
 import asyncio
 import json
 import signal
+import socket
 
 import pytest
 
+from api.server import listen
 from router.errors import CannotStart
 from router.fleet.fleet import Fleet
 from tests.support.engines import CHAT, answer, hang, open_stream, stream_for_ever
@@ -128,3 +130,10 @@ async def test_the_router_is_refused_as_its_own_worker(router, start_router, hos
     port = free_port()
     with pytest.raises(CannotStart, match="the router's own address"):
         await start_router(f"{host}:{port}", port=port)
+
+
+def test_replies_do_not_wait_for_acknowledgements():
+    with listen("127.0.0.1", 0) as listener, socket.create_connection(listener.getsockname()):
+        accepted, _ = listener.accept()
+        with accepted:
+            assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)

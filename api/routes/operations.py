@@ -21,10 +21,12 @@ VERSION = version("kvrouter")
 def operation_routes(service: Service, metrics: Metrics) -> APIRouter:
     routes, started = APIRouter(tags=["Operations"]), int(time.time())
 
+    @routes.head("/healthz", include_in_schema=False)
     @routes.get("/healthz")
     async def health() -> dict[str, str]:
         return {"status": "ok"}
 
+    @routes.head("/readyz", include_in_schema=False)
     @routes.get("/readyz")
     async def readiness() -> dict[str, str]:
         """200 once stored state is restored and caught up, or `startup_seconds` have passed."""

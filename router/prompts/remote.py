@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -19,6 +19,7 @@ _FAILURES_TO_OPEN = 2
 _OPEN_SECONDS = 10.0
 _ABSENT_SECONDS = 60.0
 _MAX_CALLS = 512
+_WORKERS_TRIED = 4
 _TOKENIZE_FIELDS = (
     "prompt",
     "messages",
@@ -37,6 +38,9 @@ _Count = Annotated[int, Meta(ge=0, le=MAX_TOKEN)]
 class Tokenized(NamedTuple):
     tokens: bytes
     media: Sequence[Media] = ()
+
+
+_Way = Callable[[WorkerClient, str, Text], Awaitable[Tokenized]]
 
 
 class _TokenizeReply(Struct):
@@ -90,7 +94,7 @@ class RemoteTokenizer:
         self.error: str | None = None
         self._failures = self._calls = self._turn = 0
         self._open_until = 0.0
-        self._absent_until: WeakKeyDictionary[Worker, dict[object, float]] = WeakKeyDictionary()
+        self._absent_until: WeakKeyDictionary[Worker, dict[_Way, float]] = WeakKeyDictionary()
 
     async def ask(
         self, workers: Sequence[Worker], model: str, text: Text, seconds: float, *, for_media: bool
@@ -102,23 +106,15 @@ class RemoteTokenizer:
         able = [w for w in workers if w.health.up and any(self._offers(w, x, now) for x in ways)]
         if not able:
             return None
-        self._turn += 1
-        worker = able[self._turn % len(able)]
+        self._turn = (self._turn + 1) % len(able)
+        worker = able[self._turn]
         if self._failures >= _FAILURES_TO_OPEN:  # one trial at a time
             self._open_until = now + seconds
         self._calls += 1
         try:
             async with asyncio.timeout(seconds):
-                for way in ways:
-                    if worker.client is None or not self._offers(worker, way, now):
-                        continue
-                    try:
-                        answer = await way(worker.client, model, text)
-                    except CallFailed as error:
-                        if not (error.is_absent or error.status == 200):
-                            raise
-                        self._absent_until.setdefault(worker, {})[way] = now + _ABSENT_SECONDS
-                    else:
+                for worker in (able[self._turn :] + able[: self._turn])[:_WORKERS_TRIED]:
+                    if answer := await self._ask_one(worker, ways, model, text, now):
                         self._failures, self._open_until, self.error = 0, 0.0, None
                         return answer, worker
         except TimeoutError:
@@ -130,10 +126,24 @@ class RemoteTokenizer:
             self._calls -= 1
         return None
 
+    async def _ask_one(
+        self, worker: Worker, ways: Sequence[_Way], model: str, text: Text, now: float
+    ) -> Tokenized | None:
+        """None if it offers none of these ways."""
+        for way in ways:
+            if worker.client and self._offers(worker, way, now):
+                try:
+                    return await way(worker.client, model, text)
+                except CallFailed as error:
+                    if not (error.is_absent or error.status == 200):
+                        raise
+                    self._absent_until.setdefault(worker, {})[way] = now + _ABSENT_SECONDS
+        return None
+
     def lacks_render(self, worker: Worker) -> bool:
         return render in self._absent_until.get(worker, {})
 
-    def _offers(self, worker: Worker, way: object, now: float) -> bool:
+    def _offers(self, worker: Worker, way: _Way, now: float) -> bool:
         return worker.engine.tokenizes and now >= self._absent_until.get(worker, {}).get(way, 0.0)
 
     def _failed(self, why: str) -> None:

@@ -66,9 +66,6 @@ class Records:
     def get(self, kind: Kind, id: str) -> Record | None:
         return self._by_key.get(f"{kind}/{id}")
 
-    def living(self, kind: Kind) -> list[Record]:
-        return [r for r in self._by_key.values() if r.kind == kind and r.fields is not None]
-
     async def write(
         self, kind: Kind, id: str, change: Callable[[], tuple[dict[str, Any] | None, bool]]
     ) -> None:

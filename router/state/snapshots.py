@@ -120,8 +120,9 @@ class Snapshots:
         for _ in snapshot.load_into(stream):
             await asyncio.sleep(0)
         self._fleet.index.recount(stream.rank, time.monotonic())
-        # The first health check then sees whether the engine has restarted since.
-        worker.gauges.started_at = snapshot.header.engine_started_at
+        # The first health check then sees whether the engine has restarted since the oldest rank.
+        starts = (worker.gauges.started_at, snapshot.header.engine_started_at)
+        worker.gauges.started_at = min((at for at in starts if at is not None), default=None)
         self.outcomes["restored"] += 1
 
     async def _save_to(self, store: SnapshotStore, names: set[str], rate: float | None) -> None:

@@ -58,6 +58,13 @@ async def test_each_key_opens_its_own_routes(start_router):
     assert (await router.get("/v1/workers", key="api")).status == 403
 
 
+async def test_probes_answer_head_requests(router):
+    assert [(await router.call("HEAD", path)).status for path in ("/healthz", "/readyz")] == [
+        200,
+        200,
+    ]
+
+
 async def test_without_an_ingest_key_pushes_need_the_admin_key(start_router):
     assert await opened_by(await start_router(admin_key="admin"), None) == ["open", "api"]
 

@@ -111,6 +111,14 @@ async def test_render_serves_where_tokenize_is_absent(start_router, start_worker
     assert len(worker.sent_to("/tokenize")) == 1
 
 
+async def test_a_worker_that_cannot_tokenize_is_passed_over(start_router, start_worker):
+    unable = await start_worker(routes={"/tokenize": answer(status=404)})
+    router = await start_router(unable, await start_worker())
+    for _ in range(4):
+        await overlap(router)
+    assert (await sources(router), len(unable.sent_to("/tokenize"))) == ({"worker": 4}, 1)
+
+
 async def test_images_match_by_the_ids_that_the_worker_renders(start_router, start_worker):
     _, *lines = read_lines("vllm/multimodal.jsonl")
     worker = await start_worker(block_size=32)

@@ -2,10 +2,12 @@ import asyncio
 import shutil
 
 import pytest
+from aiohttp import web
 
 from indexer.packed import pack_tokens
 from router.errors import CannotStart
 from router.state.folder import Folder
+from tests.support.engines import without_events
 from tests.support.events import removed_prompt, stored_prompt
 from tests.support.router import eventually, free_port
 from tests.support.tools import ROOT
@@ -80,6 +82,29 @@ async def test_a_bad_snapshot_is_set_aside_whole_with_a_message(
     await second.push("a", stored_prompt(OTHER))
     await second.stop()
     assert [file.read_bytes() for file in snapshots(tmp_path) if file.suffix == ".bad"] == [damaged]
+
+
+@pytest.mark.parametrize("stale_rank", [0, 1])
+async def test_a_rank_saved_before_its_engine_restarted_is_not_trusted(
+    start_router, start_worker, tmp_path, stale_rank
+):
+    async def metrics(request):
+        return web.Response(text=f"process_start_time_seconds {started_at}")
+
+    async def restart_and_fill():
+        router = await start_router({"id": "a", "url": worker.url}, state_dir=tmp_path)
+        for rank in (0, 1):
+            await router.push("a", stored_prompt(PROMPT if started_at == 1 else OTHER), rank=rank)
+        await router.stop()
+
+    worker, started_at = await start_worker(routes=without_events() | {"/metrics": metrics}), 1
+    await restart_and_fill()
+    file = snapshots(tmp_path)[stale_rank]
+    stale, started_at = file.read_bytes(), 2
+    await restart_and_fill()
+    file.write_bytes(stale)
+    router = await start_router({"id": "a", "url": worker.url}, state_dir=tmp_path)
+    assert await router.overlap(PROMPT, "demo") == {"a": 0}
 
 
 async def test_a_bad_registration_is_set_aside_and_the_rest_load(start_router, tmp_path):

@@ -2,8 +2,10 @@
 
 import asyncio
 import random
+import statistics
 import sys
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -16,8 +18,8 @@ from benchmarks.processes import serving, wait_until
 
 _CHAT = "/v1/chat/completions"
 _JSON = {"content-type": "application/json"}
-_BACKEND_PORTS, _PORT = (8091, 8092), 8090
-_STREAMS, _STREAM_ROUNDS = 64, 5
+_BACKEND_PORTS, _FIRST_PORT = (8091, 8092), 8093
+_STREAMS, _ROUNDS = 64, 7
 _ENGLISH = " ".join(" ".join(topics.values()).split())
 
 
@@ -39,26 +41,37 @@ def chats(size_bytes, count=100):
 
 async def _stream(url):
     async def client(body):
-        for _ in range(_STREAM_ROUNDS):
-            async with http.post(_CHAT, data=msgspec.json.encode(body), headers=_JSON) as response:
-                assert (await response.read()).count(b"data: ") == CHUNKS + 1
+        async with http.post(_CHAT, data=msgspec.json.encode(body), headers=_JSON) as response:
+            assert (await response.read()).count(b"data: ") == CHUNKS + 1
 
     async with aiohttp.ClientSession(url, raise_for_status=True) as http:
         await asyncio.gather(*(client(body | {"stream": True}) for body in chats(200, _STREAMS)))
 
 
-def _costs(server):
-    small, large = chats(200), chats(32 << 10)
-    wait_until(lambda: server.call(_CHAT, small[0]), "a worker to join")
-    server.load(_CHAT, small + large, seconds=5)  # tokenizers load, and caches fill
+def _one_round(server, small, large):
     figures = {
-        "small_us": server.load(_CHAT, small).cpu_us,
-        "large_us": server.load(_CHAT, large).cpu_us,
+        "small_us": server.load(_CHAT, small, seconds=2).cpu_us,
+        "large_us": server.load(_CHAT, large, seconds=2).cpu_us,
     }
     before = server.cpu_seconds
     asyncio.run(_stream(server.url))
-    per_stream = 1e6 * (server.cpu_seconds - before) / (_STREAMS * _STREAM_ROUNDS)
+    per_stream = 1e6 * (server.cpu_seconds - before) / _STREAMS
     return figures | {"chunk_us": (per_stream - figures["small_us"]) / CHUNKS}
+
+
+def _medians(servers):
+    """The contenders take turns, so that a slow spell of the machine falls on all of them."""
+    small, large = chats(200), chats(32 << 10)
+    for server in servers.values():
+        wait_until(partial(server.call, _CHAT, small[0]), "a worker to join")
+        server.load(_CHAT, small + large, seconds=5)  # tokenizers load, and caches fill
+    rounds = [
+        {name: _one_round(s, small, large) for name, s in servers.items()} for _ in range(_ROUNDS)
+    ]
+    return {
+        name: {figure: statistics.median(r[name][figure] for r in rounds) for figure in figures}
+        for name, figures in rounds[0].items()
+    }
 
 
 def measure(peer_python):
@@ -68,18 +81,20 @@ def measure(peer_python):
         flags = ["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1", "--log-level", "error"]
         flags += ["--policy", "cache_aware", "--worker-urls", *urls]
         commands["vllm-router"] = [Path(peer_python).with_name("vllm-router"), *flags]
+        flags += ["--prometheus-port", "29001"]
         commands["sglang-router"] = [peer_python, "-m", "sglang_router.launch_router", *flags]
-    results, root = {}, str(Path(__file__).parents[1])
+    root = str(Path(__file__).parents[1])
     with ExitStack() as stack:
         for port in _BACKEND_PORTS:
             stack.enter_context(
                 serving([sys.executable, "-m", "benchmarks.backend"], port, PYTHONPATH=root)
             )
-        for name, command in commands.items():
-            with serving(command, _PORT) as server:
-                results[name] = _costs(server)
-                if name == "kvrouter":
-                    _check_tokenized_locally(server.call("/metrics"))
+        servers = {
+            name: stack.enter_context(serving(command, port))
+            for port, (name, command) in enumerate(commands.items(), _FIRST_PORT)
+        }
+        results = _medians(servers)
+        _check_tokenized_locally(servers["kvrouter"].call("/metrics"))
     return results
 
 

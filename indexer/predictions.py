@@ -28,11 +28,14 @@ class Predictions:
         """A lasting claim is one that no event will confirm."""
         if not keys:
             return
-        name = hashes_in(keys)[-1]
-        self.withdraw(name)
-        (self._lasting if lasting else self._brief)[name] = _Claim(keys, expires_at)
-        self._table.add(keys, keys)
-        self._claimed_blocks += len(keys) // HASH_BYTES
+        name, claims = hashes_in(keys)[-1], self._lasting if lasting else self._brief
+        if name in claims and claims[name].keys == keys:  # a retry or a sibling only renews it
+            claims.move_to_end(name)
+        else:
+            self.withdraw(name)
+            self._table.add(keys, keys)
+            self._claimed_blocks += len(keys) // HASH_BYTES
+        claims[name] = _Claim(keys, expires_at)
         while len(self._table) > most_blocks or self._claimed_blocks > MAX_PREDICTED_BLOCKS:
             self.withdraw(next(iter(self._lasting or self._brief)))
 

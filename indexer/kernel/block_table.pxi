@@ -230,6 +230,16 @@ cdef class BlockTable:
         table_reserve(&self.table, entries)
 
     def load(self, bytes records not None):
+        if self.radix is None:
+            self.put_records(records)
+            return
+        self.radix.nodes.is_loading = True
+        try:
+            self.put_records(records)
+        finally:
+            self.radix.nodes.is_loading = False
+
+    cdef int put_records(self, bytes records) except -1:
         cdef Py_ssize_t at, run = 0, count = count_of(records, sizeof(Record))
         cdef Record *record = <Record *>data_of(records)
         cdef uint64_t hashes[STEP]
@@ -247,6 +257,7 @@ cdef class BlockTable:
                 self.put(<Cursor>hashes, <Cursor>values, run, record.salt, record.copies)
                 run = 0
             record += 1
+        return 0
 
     def close(self):
         """Leave every walk at once. `sweep` then frees the keys, a little at a time."""

@@ -25,6 +25,7 @@ cdef struct Table:
     size_t shard_mask
     size_t stride
     size_t size
+    bint is_loading  # much more is coming, so a shard that fills up grows by more
 
 cdef struct Homes:
     Shard *shard
@@ -51,6 +52,7 @@ cdef int table_open(Table *table, size_t shard_count, size_t stride) except -1:
     if table.shards == NULL:
         raise MemoryError()
     table.shard_mask, table.stride, table.size = shard_count - 1, stride, 0
+    table.is_loading = False
     return 0
 
 
@@ -217,7 +219,7 @@ cdef Slot *table_locate(Table *table, uint64_t id, Spot *spot) except NULL:
     cdef Shard *shard = homes.shard
     cdef Py_ssize_t position = -1 if is_crowded(shard, shard.size) else find_vacancy(table, &homes)
     while position < 0:
-        if not resize(table, shard, shard.capacity - shard.capacity // 10):
+        if not resize(table, shard, (shard.capacity - shard.capacity // 10) << table.is_loading):
             raise MemoryError()
         homes = homes_of(table, id)
         position = find_vacancy(table, &homes)

@@ -146,8 +146,7 @@ class _Examination:
         return prompt, Finding("FAIL", "tokens", f"none locally, nor from /tokenize. {advice}")
 
     async def _send(self, client: WorkerClient, body: Json) -> Usage:
-        targets, reader = self._worker.targets, UsageReader()
-        pin = {"X-data-parallel-rank": str(targets[0].rank)} if len(targets) > 1 else {}
+        pin, reader = self._worker.targets[0].pin, UsageReader()
         reader.feed(await client.call("/v1/chat/completions", body, _REPLY_SECONDS, **pin))
         return reader.usage
 

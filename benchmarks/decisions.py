@@ -98,9 +98,9 @@ def _check(contender, server, workload):
             raise SystemExit(f"{contender.name} answered {found}; the truth is {truth}.")
 
 
-def _ask(contender, server, workload, length, **options):
+def _ask(contender, server, workload, length):
     bodies = [{contender.model_field: "m", "token_ids": x} for x in workload.questions(length)]
-    return server.load(contender.path, bodies, **options)
+    return server.load(contender.path, bodies)
 
 
 def costs(contender, workload):

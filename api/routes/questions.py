@@ -153,11 +153,7 @@ class Questions:
                 "bad_prompt",
                 "Give exactly one of `token_ids`, `prompt`, `messages` and `block_hashes`.",
             )
-        fleet = self._service.fleet
-        if asked.lora_name:
-            model = fleet.model_with_adapter(asked.model, asked.lora_name)
-        else:
-            model = fleet.model(asked.model)
+        model = self._service.fleet.model_with_adapter(asked.model, asked.lora_name)
         if not (asked.lora_name or model.adapter or asked.cache_salt or asked.media):
             return asked, model, _PLAIN
         media = [Media(item.id, item.offset, item.length) for item in asked.media or ()]

@@ -45,7 +45,6 @@ class _StoredMap(Struct, tag="BlockStored", gc=False):
     group_idx: _Size | None = None
     kv_cache_spec_kind: str | None = None
     kv_cache_spec_sliding_window: _Size | None = None
-    locality: Any = None
     ownership: Any = None
     cache_salt: str | None = None
 
@@ -54,7 +53,6 @@ class _RemovedMap(Struct, tag="BlockRemoved", gc=False):
     block_hashes: None
     medium: str | None = None
     group_idx: _Size | None = None
-    locality: Any = None
     ownership: Any = None
 
 

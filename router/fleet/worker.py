@@ -42,6 +42,11 @@ class Target:
         self.worker, self.rank, self.stream, self.index = worker, rank, stream, stream.rank
         self.load, self.speed, self.silence = Load(), worker.speed, Silence()
 
+    @property
+    def pin(self) -> dict[str, str]:
+        """The headers that send one of the router's own calls to this rank."""
+        return {"X-data-parallel-rank": str(self.rank)} if len(self.worker.targets) > 1 else {}
+
 
 class Worker:
     def __init__(self, spec: WorkerSpec, created: str, index: Index, max_ranks: int) -> None:

@@ -178,13 +178,12 @@ class Warmer:
         if worker.removed or worker.client is None or prompt is None:
             return
         path = "/v1/chat/completions" if prefix.spec.messages else "/v1/completions"
-        pin = {"X-data-parallel-rank": str(target.rank)} if len(worker.targets) > 1 else {}
         attempt = prefix.attempts.setdefault(worker.id, Attempt(0.0))
         attempt.unconfirmed += 1
         if target.index.healer and prompt.exact:
             target.index.healer.note_routed(prompt, time.monotonic())
         try:
-            await worker.client.call(path, prefix.spec.as_request(), _REQUEST_SECONDS, **pin)
+            await worker.client.call(path, prefix.spec.as_request(), _REQUEST_SECONDS, **target.pin)
             prefix.error = None
         except CallFailed as error:
             prefix.error = f"Warming {worker.id} failed: {error}."

@@ -31,8 +31,7 @@ class Prompts:
 
     def of_tokens(self, tokens: bytes, identity: Identity, *, exact: bool = True) -> Prompt:
         length = len(tokens) // TOKEN_BYTES
-        if length > self._max_tokens:
-            self.check_length(length)
+        self.check_length(length)
         if identity.media:
             covered = sum(max(0, min(item.length, length - item.offset)) for item in identity.media)
             if covered > _MEDIA_COVERAGE * length or len(identity.media) > max(length, 16):

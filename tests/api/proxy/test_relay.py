@@ -20,6 +20,16 @@ from tests.support.router import eventually
 HELLO = {"model": "demo", "messages": [{"role": "user", "content": "hello"}]}
 
 
+def ending_when(go_on, last):
+    async def stream(request):
+        response = await open_stream(request)
+        await go_on.wait()
+        await response.write_eof(last)
+        return response
+
+    return stream
+
+
 @pytest.fixture
 async def worker(start_worker):
     return await start_worker()
@@ -123,13 +133,7 @@ async def test_an_odd_body_is_left_for_the_engine_to_judge(router, worker, odd):
 async def test_a_stream_is_relayed_as_it_comes(router, worker):
     go_on = asyncio.Event()
 
-    async def stream(request):
-        response = await open_stream(request)
-        await go_on.wait()
-        await response.write_eof(b"data: [DONE]\r\n\r\n")
-        return response
-
-    worker.routes[CHAT] = stream
+    worker.routes[CHAT] = ending_when(go_on, b"data: [DONE]\r\n\r\n")
     async with router.http.post(CHAT, json=HELLO | {"stream": True}) as response:
         assert await response.content.readuntil(b"\n\n") == b'data: {"choices":[]}\n\n'
         assert await router.active() == 1
@@ -312,12 +316,6 @@ async def test_a_burst_on_a_new_prefix_stays_together_before_its_events(start_ro
 async def test_sigterm_lets_a_running_stream_finish(start_process, start_worker):
     go_on = asyncio.Event()
 
-    async def stream(request):
-        response = await open_stream(request)
-        await go_on.wait()
-        await response.write_eof(b"data: [DONE]\n\n")
-        return response
-
     async def is_closed():
         try:
             async with aiohttp.request("GET", f"{router.url}/readyz"):
@@ -325,7 +323,8 @@ async def test_sigterm_lets_a_running_stream_finish(start_process, start_worker)
         except aiohttp.ClientConnectionError:
             return True
 
-    router = await start_process("--worker", (await start_worker(routes={CHAT: stream})).url)
+    worker = await start_worker(routes={CHAT: ending_when(go_on, b"data: [DONE]\n\n")})
+    router = await start_process("--worker", worker.url)
     async with router.http.post(CHAT, json=HELLO | {"stream": True}) as response:
         stopping = asyncio.create_task(router.stop())
         await eventually(is_closed)

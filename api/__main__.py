@@ -1,3 +1,3 @@
-from api.cli import main
+from api.commands.cli import main
 
 main()

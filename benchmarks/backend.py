@@ -11,7 +11,7 @@ import msgspec
 import uvloop
 from aiohttp import web
 
-from indexer.packed import tokens_in
+from indexer.kernel.packed import tokens_in
 from router.prompts.local import LocalTokenizer
 from router.prompts.text import Text
 

@@ -12,9 +12,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from api.charts import bar_chart
+from api.commands.charts import bar_chart
 from benchmarks import backend, decisions, proxy
-from router.machine import allow_many_files
+from router.core.machine import allow_many_files
 from router.prompts.local import LocalTokenizer
 
 ROOT = Path(__file__).parents[1]

@@ -20,13 +20,13 @@ from pathlib import Path
 import msgspec
 from msgspec import Raw
 
-from indexer import snapshot
+from indexer.blocks.index import Index, Matcher
+from indexer.blocks.rank import EngineTraits
 from indexer.events.decode import decode_batch
-from indexer.index import Index, Matcher
-from indexer.packed import pack_tokens
-from indexer.prompt import Prompt
-from indexer.rank import EngineTraits
-from indexer.stream import Stream
+from indexer.ingest import snapshot
+from indexer.ingest.stream import Stream
+from indexer.kernel.packed import pack_tokens
+from indexer.keys.prompt import Prompt
 
 BLOCK, CHAIN, SHARED = 16, 500, 64  # tokens a block; blocks a chain; blocks that all workers hold
 encode = msgspec.msgpack.encode

@@ -9,17 +9,17 @@ from typing import NamedTuple
 import aiohttp
 from yarl import URL
 
+from api.http.asgi import Call, as_utf8, send_bytes
 from api.proxy import handshake, headers
 from api.proxy.request import ProxyRequest
 from api.proxy.usage import IdReader, UsageReader
-from api.wire import Call, as_utf8, send_bytes
-from router.decision import Decision
-from router.errors import NotFound, Unavailable, WorkerFailed
-from router.evidence.feedback import Usage, check_reply
+from router.core.errors import NotFound, Unavailable, WorkerFailed
 from router.fleet.client import describe
 from router.fleet.worker import Worker
-from router.ledger import Reservation
-from router.service import Service
+from router.policy.decision import Decision
+from router.scheduling.feedback import Usage, check_reply
+from router.scheduling.ledger import Reservation
+from router.service.service import Service
 
 log = logging.getLogger(__name__)
 _ATTEMPTS = 3
@@ -208,7 +208,7 @@ class Exchange:
             if awaits_token and api.first_token_mark in chunk:
                 awaits_token, now = False, time.monotonic()
                 self._ledger.first_token(reservation, now)
-                self._service.journal.first_token_seconds.observe(now - self._arrived_at)
+                self._service.history.first_token_seconds.observe(now - self._arrived_at)
             if ids and (id := ids.feed(chunk)):
                 self._service.homes.note(id, reservation.target.worker.id)
             reader.feed(chunk)
@@ -233,7 +233,7 @@ class Exchange:
     def _record(self, decision: Decision) -> None:
         if recorder := self._service.recorder:
             arrived_at = time.time() - (time.monotonic() - self._arrived_at)
-            recorder.note(decision.situation.prompt, arrived_at, self._output_tokens or 0)
+            recorder.note(decision.context.prompt, arrived_at, self._output_tokens or 0)
 
     def _note_failure(self, worker: Worker, why: str) -> None:
         fleet = self._service.fleet

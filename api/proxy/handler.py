@@ -5,12 +5,12 @@ import time
 from collections import Counter
 from typing import Any
 
-from api.access import Access
+from api.http.access import Access
+from api.http.asgi import CLIENT_LEFT, Call
 from api.proxy.exchange import Exchange
 from api.proxy.headers import forwardable
 from api.proxy.request import APIS, read_request
-from api.wire import CLIENT_LEFT, Call
-from router.service import Service
+from router.service.service import Service
 
 
 class Proxy:

@@ -4,8 +4,8 @@ import random
 
 from starlette.types import Scope
 
-from api.wire import Headers, header
-from router.decision import Decision
+from api.http.asgi import Headers, header
+from router.policy.decision import Decision
 
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import msgspec
 
-from api.wire import as_utf8, bad_json
+from api.http.asgi import as_utf8, bad_json
 from indexer.events.decode import DECODE_ERRORS
 from indexer.kernel import cut_tokens
-from router.decision import Question
-from router.errors import BadInput
+from router.core.errors import BadInput
+from router.policy.decision import Question
 from router.prompts import dialects
 from router.prompts.request import Identity
 from router.prompts.text import Json, Text
-from router.service import Service
+from router.service.service import Service
 
 _MAX_VALUES = 250_000
 _SLICE_BYTES = 512 << 10

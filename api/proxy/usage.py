@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from indexer.events.decode import DECODE_ERRORS
-from router.evidence.feedback import Usage
+from router.scheduling.feedback import Usage
 
 # Quotes inside JSON strings are escaped, so a model's own words cannot match.
 _NAME = b'"usage"'

@@ -7,20 +7,20 @@ from urllib.parse import parse_qsl
 import msgspec
 from msgspec import Meta, Struct
 
+from api.http.asgi import Call, Handler, as_utf8, header, send_bytes
 from api.routes.questions import checked_hashes
-from api.wire import Call, Handler, as_utf8, header, send_bytes
 from indexer.events.decode import DECODE_ERRORS
 from indexer.events.model import Tier
 from indexer.kernel import cut_tokens
-from indexer.packed import pack_tokens
-from indexer.prompt import Prompt
-from router.errors import BadInput, Duplicate, NotFound, RouterError
+from indexer.kernel.packed import pack_tokens
+from indexer.keys.prompt import Prompt
+from router.core.errors import BadInput, Duplicate, NotFound, RouterError
 from router.fleet.model import Model
-from router.fleet.roster import Fields
 from router.fleet.spec import by_rank
 from router.fleet.worker import Worker
+from router.membership.registry import Fields
 from router.prompts.request import Identity, Token
-from router.service import Service
+from router.service.service import Service
 
 T = TypeVar("T")
 _Instance = Annotated[int, Meta(ge=0)]
@@ -129,7 +129,7 @@ class DynamoIndexer:
                 "replay": _as_list(replay),
             }
 
-        await self._service.roster.update(str(id), amend)
+        await self._service.registry.update(str(id), amend)
         return _OK
 
     async def unregister(self, call: Call) -> Any:
@@ -145,12 +145,12 @@ class DynamoIndexer:
         events, replay = by_rank(worker.spec.events), by_rank(worker.spec.replay)
         # Dynamo reads `dp_rank` only beside a `routing_group`.
         if None in (asked.dp_rank, asked.routing_group) or list(events) == [asked.dp_rank]:
-            await self._service.roster.delete(worker.id)
+            await self._service.registry.delete(worker.id)
         elif asked.dp_rank is not None and asked.dp_rank in events:
             del events[asked.dp_rank]
             replay.pop(asked.dp_rank, None)
             changes = {"events": _as_list(events), "replay": _as_list(replay)}
-            await self._service.roster.update(worker.id, lambda _: changes)
+            await self._service.registry.update(worker.id, lambda _: changes)
         else:
             raise NotFound("", f"instance {worker.id} dp_rank {asked.dp_rank} not found")
         return _OK

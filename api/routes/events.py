@@ -5,11 +5,11 @@ from urllib.parse import parse_qsl
 import msgspec
 from msgspec import Struct
 
-from api.wire import Call, as_utf8, header, send_bytes
+from api.http.asgi import Call, as_utf8, header, send_bytes
 from indexer.events.decode import BadBatch, decode_batch, decode_json_batch
 from indexer.events.model import Batch
-from router.errors import BadInput
-from router.service import Service
+from router.core.errors import BadInput
+from router.service.service import Service
 
 PREFIX, SUFFIX = "/v1/workers/", "/events"
 _MAX_EPOCH_LENGTH = 256
@@ -23,7 +23,7 @@ class PushAnswer(Struct):
 
 async def push(service: Service, call: Call) -> int:
     id = call.scope["path"].removeprefix(PREFIX).removesuffix(SUFFIX)
-    await service.roster.find(id)
+    await service.registry.find(id)
     query = dict(parse_qsl(call.scope["query_string"].decode("latin-1"), keep_blank_values=True))
     seq, epoch = query.get("seq"), query.get("epoch")
     if seq is not None and not (seq.isdecimal() and len(seq) <= 20 and int(seq) < 2**64):

@@ -7,13 +7,13 @@ from typing import Any
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from api.metrics import Metrics
+from api.reporting.metrics import Metrics
+from api.reporting.views import prefix_view
 from api.routes.workers import worker_views
-from api.views import prefix_view
-from router.errors import Unavailable
-from router.evidence.journal import HISTORY_STEP_SECONDS
-from router.problems import router_problems
-from router.service import Service
+from router.core.errors import Unavailable
+from router.service.problems import router_problems
+from router.service.service import Service
+from router.telemetry.history import HISTORY_STEP_SECONDS
 
 VERSION = version("kvrouter")
 
@@ -61,7 +61,7 @@ def operation_routes(service: Service, metrics: Metrics) -> APIRouter:
     # Left out of the schema: it serves this release's dashboard and `kvrouter status` only.
     @routes.get("/dashboard/data", include_in_schema=False)
     async def dashboard_data() -> dict[str, Any]:
-        journal, workers = service.journal, await worker_views(service)
+        history, workers = service.history, await worker_views(service)
         return {
             "version": VERSION,
             "now": time.time(),
@@ -73,11 +73,11 @@ def operation_routes(service: Service, metrics: Metrics) -> APIRouter:
             "blocks": service.index.blocks,
             "max_blocks": service.index.max_blocks,
             "problems": [problem._asdict() for problem in router_problems(service)],
-            "reasons": journal.reasons,
+            "reasons": history.reasons,
             "history_step_seconds": HISTORY_STEP_SECONDS,
-            "history": list(journal.history),
-            "decisions": list(reversed(journal.latest)),
-            "shared_prefixes": journal.popular.largest(time.monotonic()),
+            "history": list(history.points),
+            "decisions": list(reversed(history.latest)),
+            "shared_prefixes": history.popular.largest(time.monotonic()),
             "named_prefixes": [prefix_view(service, p) for p in service.catalog.prefixes.values()],
             "workers": workers,
         }

@@ -3,9 +3,9 @@
 from fastapi import APIRouter
 from pydantic import BaseModel
 
-from api.views import PrefixView, prefix_view
+from api.reporting.views import PrefixView, prefix_view
 from router.prefixes.catalog import PrefixSpec
-from router.service import Service
+from router.service.service import Service
 
 
 class PrefixList(BaseModel):

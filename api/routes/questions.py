@@ -7,21 +7,21 @@ import msgspec
 from msgspec import Meta, Struct
 from starlette.types import Scope
 
-from api.access import Access
-from api.wire import Call, as_utf8, bad_json, send_bytes
+from api.http.access import Access
+from api.http.asgi import Call, as_utf8, bad_json, send_bytes
+from indexer.blocks.tables import NO_MATCH
 from indexer.events.decode import DECODE_ERRORS
 from indexer.events.model import Tier
 from indexer.kernel import cut_tokens
-from indexer.lanes import NO_MATCH
-from indexer.packed import MAX_TOKEN, pack_hashes, pack_tokens
-from indexer.prompt import Media, Prompt
-from router.decision import Decision, Question
-from router.errors import BadInput
-from router.evidence.journal import candidates_of
+from indexer.kernel.packed import MAX_TOKEN, pack_hashes, pack_tokens
+from indexer.keys.prompt import Media, Prompt
+from router.core.errors import BadInput
 from router.fleet.model import Model
+from router.policy.decision import Decision, Question
 from router.prompts.request import Identity, Token
 from router.prompts.text import Text
-from router.service import Service
+from router.service.service import Service
+from router.telemetry.history import candidates_of
 
 _Count = Annotated[int, Meta(ge=0, le=MAX_TOKEN)]
 
@@ -208,7 +208,7 @@ def _answer_of(decision: Decision) -> RouteAnswer:
         target.worker.id,
         target.worker.spec.url,
         target.rank,
-        decision.situation.prompt.length,
+        decision.context.prompt.length,
         (leg or decision).overlap_tokens,
         decision.reason,
     )
@@ -224,7 +224,7 @@ def _overlaps(model: Model, prompt: Prompt, now: float) -> dict[str, WorkerOverl
     workers = {worker.id: WorkerOverlap(0, {"gpu": 0}, {}) for worker in model.workers}
     for target in model.targets:
         entry, match = workers[target.worker.id], matches.get(target.index.id, NO_MATCH)
-        for tier in target.index.spine.tiers:
+        for tier in target.index.main_group.tiers:
             name = tier.name.lower()
             entry.tiers[name] = max(entry.tiers.get(name, 0), match[tier])
         tokens = match[Tier.DISK]

@@ -4,7 +4,7 @@ import time
 
 from fastapi import APIRouter
 
-from router.service import Service
+from router.service.service import Service
 
 
 def reservation_routes(service: Service) -> APIRouter:

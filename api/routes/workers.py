@@ -6,10 +6,10 @@ import time
 from fastapi import APIRouter, Response
 from pydantic import BaseModel
 
-from api.views import WorkerView, worker_view
-from router.errors import BadInput
+from api.reporting.views import WorkerView, worker_view
+from router.core.errors import BadInput
 from router.fleet.spec import WorkerFields, WorkerSpec
-from router.service import Service
+from router.service.service import Service
 
 _VIEWS_PER_TURN = 64
 
@@ -29,12 +29,12 @@ async def worker_views(service: Service) -> list[WorkerView]:
 
 
 def worker_routes(service: Service) -> APIRouter:
-    routes, roster = APIRouter(prefix="/v1/workers", tags=["Workers"]), service.roster
+    routes, registry = APIRouter(prefix="/v1/workers", tags=["Workers"]), service.registry
 
     @routes.post("", status_code=201)
     async def add_worker(spec: WorkerSpec) -> WorkerView:
         """A live engine needs only `url`. A worker without one needs `id` and `model`."""
-        return worker_view(await roster.create(spec), time.monotonic())
+        return worker_view(await registry.create(spec), time.monotonic())
 
     @routes.get("")
     async def list_workers() -> WorkerList:
@@ -42,7 +42,7 @@ def worker_routes(service: Service) -> APIRouter:
 
     @routes.get("/{id:path}")
     async def get_worker(id: str) -> WorkerView:
-        return worker_view(await roster.find(id), time.monotonic())
+        return worker_view(await registry.find(id), time.monotonic())
 
     @routes.put("/{id:path}", responses={201: {"model": WorkerView, "description": "Created"}})
     async def put_worker(id: str, fields: WorkerFields, response: Response) -> WorkerView:
@@ -50,12 +50,12 @@ def worker_routes(service: Service) -> APIRouter:
         if fields.id not in (None, id):
             raise BadInput("bad_worker", "The body's `id` differs from the path's. Leave it out.")
         changes = fields.model_dump(mode="json", exclude_unset=True)
-        worker, is_new = await roster.update(id, lambda _: changes)
+        worker, is_new = await registry.update(id, lambda _: changes)
         response.status_code = 201 if is_new else 200
         return worker_view(worker, time.monotonic())
 
     @routes.delete("/{id:path}", status_code=204)
     async def delete_worker(id: str) -> None:
-        await roster.delete(id)
+        await registry.delete(id)
 
     return routes

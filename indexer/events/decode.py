@@ -8,7 +8,7 @@ from msgspec import Meta, Raw, Struct
 
 from indexer.events.model import Batch, Cleared, Event, Removed, Skipped, Stored
 from indexer.kernel import RawEvent, engine_hash, split_batch
-from indexer.packed import HASH_BYTES, TOKEN_BYTES, U64_MASK
+from indexer.kernel.packed import HASH_BYTES, TOKEN_BYTES, U64_MASK
 
 _Size = Annotated[int, Meta(ge=0, lt=2**31)]
 _KNOWN_OWNERS = (None, "framework", "kvcr")

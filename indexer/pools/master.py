@@ -9,9 +9,9 @@ import aiohttp
 import msgspec
 
 from indexer.events.decode import DECODE_ERRORS
+from indexer.keys.prompt import Prompt
 from indexer.pools.layout import MAX_KEYS_PER_PROMPT
 from indexer.pools.pool import Chunk, Pool
-from indexer.prompt import Prompt
 
 WAIT_SECONDS = 0.05
 _QUERY_TIMEOUT = aiohttp.ClientTimeout(total=2.0)

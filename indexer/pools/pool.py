@@ -8,9 +8,9 @@ from typing import NamedTuple
 import msgspec
 
 from indexer.events.model import Shape, Stored
-from indexer.packed import hashes_in
+from indexer.kernel.packed import hashes_in
+from indexer.keys.prompt import Prompt
 from indexer.pools.layout import PoolLayout
-from indexer.prompt import Prompt
 
 MAX_REMEMBERED_HASHES = 1_000_000
 MAX_CLAIMS = 200_000

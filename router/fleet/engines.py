@@ -6,7 +6,7 @@ from router.fleet.spec import EngineName
 
 
 @dataclass(frozen=True, slots=True)
-class Engine:
+class EngineProfile:
     name: EngineName
     owned_by: str = ""
     events_fix: str | None = None
@@ -21,7 +21,7 @@ class Engine:
     """Whether /health runs the model, and so should be asked seldom."""
 
 
-VLLM = Engine(
+VLLM = EngineProfile(
     "vllm",
     "vllm",
     events_fix=(
@@ -32,7 +32,7 @@ VLLM = Engine(
     ),
     cached_tokens_fix="Start vLLM with --enable-prompt-tokens-details.",
 )
-SGLANG = Engine(
+SGLANG = EngineProfile(
     "sglang",
     "sglang",
     events_fix=(
@@ -46,9 +46,9 @@ SGLANG = Engine(
     splits_by_nixl=False,
     health_generates=True,
 )
-LLAMA_CPP = Engine("llama.cpp", "llamacpp", tokenizes=False)
-OTHER = Engine("other")
-UNIDENTIFIED = Engine(
+LLAMA_CPP = EngineProfile("llama.cpp", "llamacpp", tokenizes=False)
+OTHER = EngineProfile("other")
+UNIDENTIFIED = EngineProfile(
     "other",
     events_fix=f"If it publishes none, set the worker's `engine` to `other`. {VLLM.events_fix}",
 )

@@ -2,12 +2,12 @@
 
 from collections import Counter
 
-from indexer.index import Index
-from router.errors import NotFound, RouterError, Unavailable, quoted
+from indexer.blocks.index import Index
+from router.core.errors import NotFound, RouterError, Unavailable, quoted
 from router.fleet.model import Model
 from router.fleet.spec import WorkerSpec
 from router.fleet.worker import Worker
-from router.policy.traffic import Traffic
+from router.load.traffic import Traffic
 
 
 class Fleet:

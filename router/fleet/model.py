@@ -1,9 +1,9 @@
 """The workers that serve one name, laid out for a decision."""
 
-from indexer.index import Index, Matcher
+from indexer.blocks.index import Index, Matcher
 from router.fleet.worker import Worker
+from router.load.traffic import Traffic
 from router.policy.shortlist import LARGE_FLEET, Shortlist
-from router.policy.traffic import Traffic
 
 
 class Model:

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from indexer.follower import Source
+from indexer.ingest.follower import Source
 from router.fleet.client import CallFailed, WorkerClient
-from router.fleet.engines import ENGINES, SGLANG, UNIDENTIFIED, VLLM, Engine
+from router.fleet.engines import ENGINES, SGLANG, UNIDENTIFIED, VLLM, EngineProfile
 from router.fleet.spec import WorkerSpec, with_host
 
 _MAX_NAMES = 10_000
@@ -15,7 +15,7 @@ _MAX_NAMES = 10_000
 
 @dataclass(slots=True)
 class Facts:
-    engine: Engine = UNIDENTIFIED
+    engine: EngineProfile = UNIDENTIFIED
     names: list[str] = field(default_factory=list)
     """The base model's served names. The first is its own; the rest are aliases."""
     adapters: list[str] = field(default_factory=list)

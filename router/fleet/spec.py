@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from indexer.follower import Source
+from indexer.ingest.follower import Source
 from indexer.pools.layout import PoolLayout
 
 _TCP = re.compile(r"tcp://(\[[0-9a-fA-F:.]+\]|[A-Za-z0-9._*-]+|::):(\d{1,5})")

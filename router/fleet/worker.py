@@ -4,20 +4,20 @@ import hashlib
 from typing import Literal
 from urllib.parse import quote
 
-from indexer.follower import Follower
-from indexer.index import Index
+from indexer.blocks.index import Index
+from indexer.blocks.rank import EngineTraits
+from indexer.ingest.follower import Follower
+from indexer.ingest.stream import Stream, WorkerStreams
 from indexer.pools.master import PoolMaster
-from indexer.rank import EngineTraits
-from indexer.stream import Stream, WorkerStreams
 from router.fleet.accuracy import Accuracy, Silence
 from router.fleet.client import WorkerClient
-from router.fleet.engines import ENGINES, UNIDENTIFIED, Engine
+from router.fleet.engines import ENGINES, UNIDENTIFIED, EngineProfile
 from router.fleet.gauges import Gauges
 from router.fleet.health import Health
 from router.fleet.probe import Facts
 from router.fleet.spec import WorkerSpec
-from router.policy.load import Load
-from router.policy.speed import Speed
+from router.load.load import Load
+from router.load.speed import Speed
 
 State = Literal["starting", "warming", "ready", "draining", "sleeping", "unhealthy"]
 _HEADER_SAFE = "".join(map(chr, range(0x20, 0x7F))).replace("%", "")
@@ -79,7 +79,7 @@ class Worker:
         return "sleeping" if self.gauges.asleep else "warming" if self.warming else "ready"
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> EngineProfile:
         if self.spec.engine:
             return ENGINES[self.spec.engine]
         return self.facts.engine if self.facts else UNIDENTIFIED

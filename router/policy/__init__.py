@@ -1,1 +1,1 @@
-"""What each worker would cost, and the load behind those costs."""
+"""What each worker would cost for a request. Nothing here changes load."""

@@ -3,17 +3,17 @@
 import math
 from collections.abc import Sequence
 
-from indexer.lanes import NO_MATCH
+from indexer.blocks.tables import NO_MATCH
 from router.fleet.worker import Target
-from router.policy.price import recomputation_price
-from router.policy.situation import Costs, Situation
-from router.policy.speed import (
+from router.load.speed import (
     ATTENTION_PAIR_SECONDS,
     KV_READ_SECONDS,
     STEP_SECONDS,
     TOKEN_SECONDS,
     prefill_work,
 )
+from router.policy.context import Costs, RoutingContext
+from router.policy.price import recomputation_price
 
 BACKLOG_WEIGHT = 2.0
 INTERFERENCE_WEIGHT = 0.1
@@ -32,15 +32,15 @@ _TERMS = (
 )
 
 
-def balanced(situation: Situation, targets: Sequence[Target], costs: Costs | None) -> Target:
+def balanced(context: RoutingContext, targets: Sequence[Target], costs: Costs | None) -> Target:
     # This loop is the hot path, so what is the same for every target is worked out before it.
-    now, traffic, length = situation.now, situation.traffic, situation.prompt.length
-    matches, pooled, held = situation.matches, situation.pooled, situation.held_seconds
-    pace, best = traffic.pace.prefill, situation.best_tokens
+    now, traffic, length = context.now, context.traffic, context.prompt.length
+    matches, pooled, held = context.matches, context.pooled, context.held_seconds
+    pace, best = traffic.pace.prefill, context.best_tokens
     decoding = traffic.output_tokens * traffic.pace.decode
     read_cost = KV_READ_WEIGHT * decoding * KV_READ_SECONDS
     step_cost = INTERFERENCE_WEIGHT * decoding * STEP_SECONDS
-    price = recomputation_price(situation, targets) * pace if best else 0.0
+    price = recomputation_price(context, targets) * pace if best else 0.0
     whole_work = length * (TOKEN_SECONDS + _HALF_PAIR * length)
     best_work = best * (TOKEN_SECONDS + _HALF_PAIR * best)
     chosen, lowest, last_match = targets[0], math.inf, None
@@ -51,7 +51,7 @@ def balanced(situation: Situation, targets: Sequence[Target], costs: Costs | Non
             last_match, loading = match, 0.0
             _, _, any_tier, cached = match
             if any_tier > cached or pooled:
-                cached, loading = situation.reach(target)
+                cached, loading = context.reach(target)
             cached_work = cached * (TOKEN_SECONDS + _HALF_PAIR * cached)
             work = (whole_work - cached_work + loading * TOKEN_SECONDS) * pace
             missed = price * (best_work - cached_work) if best > cached else 0.0
@@ -73,7 +73,7 @@ def balanced(situation: Situation, targets: Sequence[Target], costs: Costs | Non
             interference += read_cost * speed.decode * (tokens + requests * length)
             if load.tokens + length - cached > load.capacity_tokens >= length:
                 # Siblings in a burst hold their prefix once between them.
-                shared = cached * (load.requests - 1) if situation.best_is_predicted else 0
+                shared = cached * (load.requests - 1) if context.best_is_predicted else 0
                 if load.tokens - shared + length - cached > load.capacity_tokens:
                     no_room = decoding * STEP_SECONDS
         backlog = BACKLOG_WEIGHT * (backlog + held.get(target, 0.0) if held else backlog)
@@ -81,7 +81,7 @@ def balanced(situation: Situation, targets: Sequence[Target], costs: Costs | Non
         eviction = EVICTION_WEIGHT * prefill * load.eviction_share
         cost = backlog + prefill + interference + slow_decode + eviction + recomputation + no_room
         if cost < lowest or (
-            cost == lowest and load.turn < chosen.load.turn and not situation.is_cached
+            cost == lowest and load.turn < chosen.load.turn and not context.is_cached
         ):
             chosen, lowest = target, cost
         if costs is not None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from indexer.events.model import Tier
 from router.fleet.worker import Target
-from router.policy.traffic import Traffic
+from router.load.traffic import Traffic
 
 _TELLING_REVISITS = 0.05
 _FULL_SHARE = 0.25
@@ -25,7 +25,7 @@ def rate_evictions(targets: Sequence[Target], traffic: Traffic, now: float) -> N
 def _victim_age(target: Target, now: float) -> float:
     """A removal from a cache that holds little does not show that it is full."""
     index, capacity = target.index, target.worker.capacity_tokens
-    held = len(index.spine.tiers[Tier.GPU]) * index.shape.block_size
+    held = len(index.main_group.tiers[Tier.GPU]) * index.shape.block_size
     if held < (_FULL_SHARE * capacity if capacity else _SMALLEST_FULL_TOKENS):
         return math.inf
-    return max(1e-3, now - index.turnover.oldest_at)
+    return max(1e-3, now - index.eviction_age.oldest_at)

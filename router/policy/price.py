@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from router.fleet.worker import Target
-from router.policy.situation import Situation
-from router.policy.speed import KV_READ_SECONDS, prefill_work
+from router.load.speed import KV_READ_SECONDS, prefill_work
+from router.policy.context import RoutingContext
 
 # A resting prefix is worth waiting for, but a long one not in proportion to its length.
 _HIGHEST, _LOWEST, _EXTRA_SECONDS = 24.0, 4.0, 6.0
@@ -15,33 +15,33 @@ _READ_WEIGHT = 0.2
 _REQUESTS_TO_SHARE = 8
 
 
-def recomputation_price(situation: Situation, targets: Sequence[Target]) -> float:
+def recomputation_price(context: RoutingContext, targets: Sequence[Target]) -> float:
     """For each second of that compute.
 
     Nothing if the prefix is hot. Below nothing if it stays so: later requests share the bill.
     """
-    now, traffic, best = situation.now, situation.traffic, situation.best_tokens
-    use = traffic.use_of(situation.best_key, now)
-    if use is None and not situation.best_is_predicted:
+    now, traffic, best = context.now, context.traffic, context.best_tokens
+    use = traffic.use_of(context.best_key, now)
+    if use is None and not context.best_is_predicted:
         seconds = prefill_work(0, best) * traffic.pace.prefill
         return min(_HIGHEST, _LOWEST + _EXTRA_SECONDS / seconds)
     if use:
         is_settled = now - use.since > _BURST_SECONDS
         if is_settled and use.requests > _REQUESTS_TO_SHARE:
             return _REQUESTS_TO_SHARE / use.requests - 1
-        if use.second_latest_end >= now and (is_settled or _is_swamped(situation, targets)):
+        if use.second_latest_end >= now and (is_settled or _is_swamped(context, targets)):
             return 0.0
     # It may yet prove to be a system prompt. Waiting pays only if it is most of this prompt.
-    return _IN_USE * (best / situation.prompt.length) ** 2
+    return _IN_USE * (best / context.prompt.length) ** 2
 
 
-def _is_swamped(situation: Situation, targets: Sequence[Target]) -> bool:
+def _is_swamped(context: RoutingContext, targets: Sequence[Target]) -> bool:
     """A burst on a new prefix stays together, until waiting costs far more than another copy."""
-    traffic, best = situation.traffic, situation.best_tokens
+    traffic, best = context.traffic, context.best_tokens
     reading = _READ_WEIGHT * traffic.output_tokens * traffic.pace.decode * KV_READ_SECONDS
     patience = _BURST_PATIENCE * prefill_work(0, best) * traffic.pace.prefill
     for target in targets:
-        wait = target.load.backlog(situation.now) + reading * target.load.tokens
-        if wait <= patience and situation.reach(target)[0] == best:
+        wait = target.load.backlog(context.now) + reading * target.load.tokens
+        if wait <= patience and context.reach(target)[0] == best:
             return False
     return True

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, islice
 
-from indexer.lanes import Match
+from indexer.blocks.tables import Match
 from router.fleet.worker import Target
 from router.policy.simple import busyness
 

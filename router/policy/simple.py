@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from router.fleet.worker import Target
-from router.policy.situation import Costs, Situation
+from router.policy.context import Costs, RoutingContext
 
 
 def busyness(target: Target, now: float) -> tuple[float, float]:
@@ -11,29 +11,29 @@ def busyness(target: Target, now: float) -> tuple[float, float]:
     return load.requests + load.outside_running + load.outside_waiting, load.backlog(now)
 
 
-def _explain_load(situation: Situation, targets: Sequence[Target], costs: Costs | None) -> None:
+def _explain_load(context: RoutingContext, targets: Sequence[Target], costs: Costs | None) -> None:
     if costs is not None:
         for target in targets:
-            requests, backlog = busyness(target, situation.now)
+            requests, backlog = busyness(target, context.now)
             costs[target] = {"requests": requests, "backlog": backlog}
 
 
-def round_robin(situation: Situation, targets: Sequence[Target], costs: Costs | None) -> Target:
+def round_robin(context: RoutingContext, targets: Sequence[Target], costs: Costs | None) -> Target:
     """The targets come rotated, one place further for each request."""
-    _explain_load(situation, targets, costs)
+    _explain_load(context, targets, costs)
     return targets[0]
 
 
-def least_loaded(situation: Situation, targets: Sequence[Target], costs: Costs | None) -> Target:
-    _explain_load(situation, targets, costs)
-    return min(targets, key=lambda target: busyness(target, situation.now))
+def least_loaded(context: RoutingContext, targets: Sequence[Target], costs: Costs | None) -> Target:
+    _explain_load(context, targets, costs)
+    return min(targets, key=lambda target: busyness(target, context.now))
 
 
-def overlap(situation: Situation, targets: Sequence[Target], costs: Costs | None) -> Target:
-    _explain_load(situation, targets, costs)
+def overlap(context: RoutingContext, targets: Sequence[Target], costs: Costs | None) -> Target:
+    _explain_load(context, targets, costs)
 
     def rank(target: Target) -> tuple[int, float, tuple[float, float]]:
-        tokens, loading = situation.reach(target)
-        return -tokens, loading, busyness(target, situation.now)
+        tokens, loading = context.reach(target)
+        return -tokens, loading, busyness(target, context.now)
 
     return min(targets, key=rank)

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Self
 import msgspec
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from indexer.packed import MAX_TOKEN
-from indexer.prompt import Prompt
-from router.errors import BadInput, Duplicate, NotFound, explained, quoted
+from indexer.kernel.packed import MAX_TOKEN
+from indexer.keys.prompt import Prompt
+from router.core.errors import BadInput, Duplicate, NotFound, explained, quoted
 from router.fleet.spec import Name
 from router.prompts.text import Json
 from router.state.records import Records

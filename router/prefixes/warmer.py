@@ -7,19 +7,19 @@ from collections.abc import Callable
 
 import msgspec
 
-from indexer.lanes import NO_MATCH
-from indexer.packed import hashes_in
-from router.errors import RouterError
+from indexer.blocks.tables import NO_MATCH
+from indexer.kernel.packed import hashes_in
+from router.config.options import RouterOptions
+from router.core.errors import RouterError
 from router.fleet.client import CallFailed
 from router.fleet.fleet import Fleet
 from router.fleet.model import Model
 from router.fleet.worker import Target, Worker
-from router.holding import BACKED_UP_SECONDS
-from router.ledger import Ledger, Prediction
-from router.options import RouterOptions
 from router.prefixes.catalog import Attempt, Catalog, Prefix
 from router.prompts.request import Identity, Prompts
 from router.prompts.text import Text
+from router.scheduling.ledger import Ledger, Prediction
+from router.scheduling.queue import BACKED_UP_SECONDS
 
 PAUSE_SECONDS = 0.25  # between requests, of which one is in flight at a time
 _REQUEST_SECONDS = 30.0

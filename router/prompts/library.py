@@ -8,8 +8,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
+from router.core.tasks import in_daemon_thread
 from router.prompts.text import Text
-from router.tasks import in_daemon_thread
 
 if TYPE_CHECKING:
     from router.prompts.local import LocalTokenizer
@@ -23,7 +23,7 @@ _OVERHEAD_BYTES = 2048  # what an empty request costs, in bytes of text
 _MAX_QUEUED = 64
 
 
-class Shelf:
+class TokenizerSlot:
     """One tokenizer: loading, loaded, or failed."""
 
     def __init__(self, name: str, library: "Library") -> None:
@@ -82,20 +82,20 @@ class Library:
     def __init__(self) -> None:
         self.threads = ThreadPoolExecutor(2, "tokenize")
         self.places = _MAX_QUEUED
-        self._shelves: dict[str, Shelf] = {}
+        self._slots: dict[str, TokenizerSlot] = {}
 
-    def shelf(self, name: str) -> Shelf:
-        shelf = self._shelves.get(name)
-        if shelf is None or (shelf.error and time.monotonic() - shelf.started_at > _RETRY_SECONDS):
-            if shelf is None and len(self._shelves) >= _MAX_TOKENIZERS:
-                del self._shelves[next(iter(self._shelves))]
-            shelf = self._shelves[name] = Shelf(name, self)
-        return shelf
+    def slot(self, name: str) -> TokenizerSlot:
+        slot = self._slots.get(name)
+        if slot is None or (slot.error and time.monotonic() - slot.started_at > _RETRY_SECONDS):
+            if slot is None and len(self._slots) >= _MAX_TOKENIZERS:
+                del self._slots[next(iter(self._slots))]
+            slot = self._slots[name] = TokenizerSlot(name, self)
+        return slot
 
     def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)
-        for shelf in self._shelves.values():
-            shelf.loading.cancel()
+        for slot in self._slots.values():
+            slot.loading.cancel()
 
 
 def could_be_tokenizer(name: str) -> bool:

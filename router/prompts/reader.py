@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from indexer.prompt import Media
+from indexer.keys.prompt import Media
+from router.config.options import RouterOptions
+from router.core.tasks import Tasks
 from router.fleet.fleet import Fleet
 from router.fleet.model import Model
 from router.fleet.worker import Worker
-from router.options import RouterOptions
-from router.prompts.library import Library, Shelf, could_be_tokenizer
+from router.prompts.library import Library, TokenizerSlot, could_be_tokenizer
 from router.prompts.remote import RemoteTokenizer
 from router.prompts.text import Text
 from router.prompts.trust import SAMPLES, Trust
-from router.tasks import Tasks
 
 Source = Literal["given", "local", "worker", "text"]
 _MAX_CHECKS = 16
@@ -50,9 +50,9 @@ class PromptReader:
         """By route and source."""
 
     @property
-    def given_shelf(self) -> Shelf | None:
+    def given_slot(self) -> TokenizerSlot | None:
         name = self._options.tokenizer
-        return self._library.shelf(name) if name else None
+        return self._library.slot(name) if name else None
 
     async def close(self) -> None:
         self._library.close()
@@ -121,17 +121,17 @@ class PromptReader:
     async def _read_locally(self, model: Model, state: _ModelTokens, text: Text) -> Reading | None:
         if state.tokenizer_name is None:
             return None
-        shelf, seconds = self._library.shelf(state.tokenizer_name), self._options.tokenize_seconds
-        pending = state.first_check or shelf.loading
+        slot, seconds = self._library.slot(state.tokenizer_name), self._options.tokenize_seconds
+        pending = state.first_check or slot.loading
         if not pending.done():
             has_stand_by = any(w.client and w.engine.tokenizes for w in model.workers)
-            if has_stand_by and shelf.tokenizer is None:
+            if has_stand_by and slot.tokenizer is None:
                 return None
-            if time.monotonic() - shelf.started_at < _CHECK_SECONDS:
+            if time.monotonic() - slot.started_at < _CHECK_SECONDS:
                 await asyncio.wait([pending], timeout=seconds)
         if not state.trust.allows(text.kind, time.monotonic()):
             return None
-        tokens = await shelf.encode(text, seconds)
+        tokens = await slot.encode(text, seconds)
         if tokens is None:
             return None
         if text.exact and state.trust.is_due(text.kind) and len(self._checks) < _MAX_CHECKS:
@@ -139,7 +139,7 @@ class PromptReader:
         return Reading(tokens, "local")
 
     async def _check_samples(self, model: Model, state: _ModelTokens, worker: Worker) -> None:
-        await asyncio.wait([self._library.shelf(state.tokenizer_name or "").loading])
+        await asyncio.wait([self._library.slot(state.tokenizer_name or "").loading])
         await asyncio.gather(*(self._check(model, state, [worker], text) for text in SAMPLES))
 
     async def _check(
@@ -151,7 +151,7 @@ class PromptReader:
         ours: bytes | None = None,
     ) -> None:
         if ours is None and state.tokenizer_name:
-            ours = await self._library.shelf(state.tokenizer_name).encode(text, _CHECK_SECONDS)
+            ours = await self._library.slot(state.tokenizer_name).encode(text, _CHECK_SECONDS)
         if ours is None:
             return
         answer = await state.remote.ask(workers, model.base, text, _CHECK_SECONDS, for_media=False)

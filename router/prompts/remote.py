@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 
 from msgspec import Meta, Struct
 
-from indexer.packed import MAX_TOKEN, pack_tokens
-from indexer.prompt import Media
+from indexer.kernel.packed import MAX_TOKEN, pack_tokens
+from indexer.keys.prompt import Media
 from router.fleet.client import CallFailed, WorkerClient
 from router.fleet.worker import Worker
 from router.prompts.chat import template_arguments

@@ -6,9 +6,9 @@ from typing import Annotated, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from indexer.packed import MAX_TOKEN, TOKEN_BYTES, pack_tokens
-from indexer.prompt import Media, Prompt
-from router.errors import BadInput, TooLarge
+from indexer.kernel.packed import MAX_TOKEN, TOKEN_BYTES, pack_tokens
+from indexer.keys.prompt import Media, Prompt
+from router.core.errors import BadInput, TooLarge
 from router.fleet.model import Model
 from router.prompts.reader import PromptReader, Reading
 from router.prompts.text import Text, objects_in

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from indexer.kernel import xxh3
-from indexer.packed import TOKEN_BYTES
+from indexer.kernel.packed import TOKEN_BYTES
 
 Json = dict[str, Any]
 Kind = Literal["completion", "chat", "tools"]

@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import compress, count
 from operator import ne
 
-from indexer.packed import TOKEN_BYTES, tokens_in
+from indexer.kernel.packed import TOKEN_BYTES, tokens_in
 from router.prompts.text import Kind, Text
 
 DISTRUST_SECONDS = 600.0

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable
 
-from indexer.snapshot import Reader, Snapshot, capture
+from indexer.ingest.snapshot import Reader, Snapshot, capture
 from router.fleet.worker import Worker
 from router.replicas.link import Link
 from router.replicas.messages import Message, Offered

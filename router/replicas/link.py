@@ -11,7 +11,7 @@ from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from router.errors import CannotStart
+from router.core.errors import CannotStart
 from router.state.records import StoreDown
 
 log = logging.getLogger(__name__)

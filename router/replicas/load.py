@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from router.fleet.fleet import Fleet
 from router.fleet.worker import Target
-from router.ledger import Ledger, Prediction, Reservation
 from router.replicas.messages import Charged, Closed, Listing, Message, Opened, Started
+from router.scheduling.ledger import Ledger, Prediction, Reservation
 
 DEAD_AFTER_SECONDS = 5.0
 _MAX_REMEMBERED_ENDS = 50_000

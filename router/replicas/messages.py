@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from router.ledger import Prediction
+from router.scheduling.ledger import Prediction
 
 
 class Charged(Struct, tag=True, array_like=True, gc=False):

@@ -13,9 +13,9 @@ from msgspec import Struct
 
 from indexer.events.decode import DECODE_ERRORS
 from indexer.events.model import Batch, Event, Outcome
-from indexer.keyed import as_keys
-from indexer.snapshot import BadSnapshot
-from indexer.stream import TooManyRanks
+from indexer.ingest.keyed import as_keys
+from indexer.ingest.snapshot import BadSnapshot
+from indexer.ingest.stream import TooManyRanks
 from router.fleet.worker import Worker
 from router.replicas import handover
 from router.replicas.link import Link

@@ -7,10 +7,10 @@ from contextlib import suppress
 from functools import partial
 
 from indexer.events.model import Batch, Outcome
-from router.errors import Unavailable
+from router.core.errors import Unavailable
+from router.core.tasks import Tasks, repeat
 from router.fleet.fleet import Fleet
 from router.fleet.worker import Worker
-from router.ledger import Ledger
 from router.replicas.channel import Channel
 from router.replicas.link import Link
 from router.replicas.load import SharedLoad
@@ -25,9 +25,9 @@ from router.replicas.messages import (
 )
 from router.replicas.pushes import SharedPushes
 from router.replicas.store import RedisStore
-from router.responses import ResponseHomes
+from router.responses.homes import ResponseHomes
+from router.scheduling.ledger import Ledger
 from router.state.records import Records, StoreDown
-from router.tasks import Tasks, repeat
 
 _BEAT_SECONDS = 1.0
 _UNCLAIMED_SECONDS = 600.0

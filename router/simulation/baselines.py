@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from router.fleet.worker import Target
-from router.policy.situation import Costs, Policy, Situation
-from router.simulation.engine import Engine, Hardware
-from router.simulation.trace import TRACE_BLOCK
+from router.policy.context import Costs, Policy, RoutingContext
+from router.simulation.engine import Hardware, SimulatedEngine
+from router.telemetry.trace import TRACE_BLOCK
 
 
 @dataclass(slots=True)
 class Standing:
     """What those routers track for a worker."""
 
-    engine: Engine
+    engine: SimulatedEngine
     hardware: Hardware
     pending_tokens: int = 0
     requests: int = 0
@@ -93,9 +93,9 @@ RULES: dict[str, _Rule] = {
 
 
 def as_policy(rule: _Rule, standings: dict[Target, Standing]) -> Policy:
-    def policy(situation: Situation, targets: Sequence[Target], costs: Costs | None) -> Target:
-        options = [_Option(t, situation.reach(t)[0], standings[t]) for t in targets]
-        blocks = memoryview(situation.prompt.keys(targets[0].index.shape)).cast("Q").tolist()
-        return rule(options, situation.prompt.length, blocks).target
+    def policy(context: RoutingContext, targets: Sequence[Target], costs: Costs | None) -> Target:
+        options = [_Option(t, context.reach(t)[0], standings[t]) for t in targets]
+        blocks = memoryview(context.prompt.keys(targets[0].index.shape)).cast("Q").tolist()
+        return rule(options, context.prompt.length, blocks).target
 
     return policy

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from indexer.events.model import Event, Removed, Stored
-from indexer.packed import pack_hashes
+from indexer.kernel.packed import pack_hashes
 from router.simulation.cache import PrefixCache
-from router.simulation.trace import TRACE_BLOCK
+from router.telemetry.trace import TRACE_BLOCK
 
 CHUNK_TOKENS = 8192
 MAX_RUNNING = 256
@@ -63,7 +63,7 @@ class _Plan:
     chunks: list[tuple[Job, int]] = field(default_factory=list)
 
 
-class Engine:
+class SimulatedEngine:
     def __init__(self, hardware: Hardware) -> None:
         self._hardware = hardware
         self.cache = PrefixCache(hardware.cache_tokens // TRACE_BLOCK)

@@ -7,23 +7,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from indexer.blocks.index import Index
 from indexer.events.model import Batch, Shape
-from indexer.index import Index
-from indexer.packed import hashes_in
-from indexer.prompt import Prompt
-from router.chooser import POLICIES, Chooser
-from router.decision import Decision, Question
-from router.errors import RouterError
+from indexer.kernel.packed import hashes_in
+from indexer.keys.prompt import Prompt
+from router.config.options import RouterOptions
+from router.core.errors import RouterError
 from router.fleet.fleet import Fleet
 from router.fleet.spec import WorkerSpec
 from router.fleet.worker import Target
-from router.holding import HoldingQueue
-from router.ledger import Ledger, Reservation
-from router.options import RouterOptions
+from router.policy.decision import Decision, Question
+from router.scheduling.chooser import POLICIES, Chooser
+from router.scheduling.ledger import Ledger, Reservation
+from router.scheduling.queue import HoldingQueue
 from router.simulation.baselines import RULES, Standing, as_policy
-from router.simulation.engine import Engine, Hardware, Job
-from router.simulation.trace import TRACE_BLOCK
+from router.simulation.engine import Hardware, Job, SimulatedEngine
 from router.simulation.workload import Arrival
+from router.telemetry.trace import TRACE_BLOCK
 
 POLICY_NAMES = (*POLICIES, *RULES)
 EVENT_DELAY_SECONDS = 0.05
@@ -72,7 +72,7 @@ class Simulation:
                 block_size=TRACE_BLOCK,
                 capacity_tokens=machine.cache_tokens,
             )
-            self._standings[fleet.add(spec).target(0)] = Standing(Engine(machine), machine)
+            self._standings[fleet.add(spec).target(0)] = Standing(SimulatedEngine(machine), machine)
         chosen = as_policy(RULES[policy], self._standings) if policy in RULES else POLICIES[policy]
         self._chooser = Chooser(fleet, policy, {policy: chosen})
         self._ledger = Ledger(fleet, options)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from indexer.kernel import chain_keys, xxh3
-from indexer.packed import hashes_in, pack_hashes
+from indexer.kernel.packed import hashes_in, pack_hashes
 from router.simulation.cache import PrefixCache
-from router.simulation.trace import TRACE_BLOCK, TraceRequest
+from router.telemetry.trace import TRACE_BLOCK, TraceRequest
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from typing import TypeVar
 import msgspec
 
 from indexer.events.decode import DECODE_ERRORS
-from router.errors import CannotStart
+from router.core.errors import CannotStart
 from router.state.records import FORMAT, Record, StoreDown
 
 T = TypeVar("T")

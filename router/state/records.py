@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
-from router.errors import Unavailable
+from router.core.errors import Unavailable
 
 FORMAT = 1
 Kind = Literal["worker", "prefix"]

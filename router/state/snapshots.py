@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
-from indexer.snapshot import BadSnapshot, Reader, Snapshot, capture
-from indexer.stream import Stream, TooManyRanks
+from indexer.ingest.snapshot import BadSnapshot, Reader, Snapshot, capture
+from indexer.ingest.stream import Stream, TooManyRanks
 from router.fleet.fleet import Fleet
 from router.fleet.worker import Worker
 from router.state.records import StoreDown

@@ -22,9 +22,9 @@ from tests.support.tools import need
 
 _KVROUTER = """
 import pathlib, sys
-from router.fleet.discovery import access
+from router.membership.discovery import access
 access.ACCOUNT = pathlib.Path(sys.argv.pop(1))
-from api.cli import main
+from api.commands.cli import main
 main()
 """
 

@@ -6,7 +6,7 @@ import re
 import pytest
 import yaml
 
-from api.settings import Settings
+from api.config.settings import Settings
 from router.fleet.spec import WorkerSpec
 from tests.support.cluster import CHART, Refused, only, render, run
 

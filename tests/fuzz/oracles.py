@@ -4,7 +4,7 @@ import msgspec
 
 from indexer.events.decode import DECODE_ERRORS
 from indexer.kernel import cut_tokens, engine_hash, split_batch
-from indexer.packed import MAX_TOKEN, pack_hashes, pack_tokens
+from indexer.kernel.packed import MAX_TOKEN, pack_hashes, pack_tokens
 
 INVALID = object()
 _PLACES = {"block_hashes": 1, "token_ids": 3, "extra_keys": 8}

@@ -7,8 +7,8 @@ from collections import Counter
 from pathlib import Path
 
 from indexer.events.decode import BadBatch
+from indexer.ingest.snapshot import BadSnapshot
 from indexer.kernel import BlockTable, Radix, _kernel, block_keys, xxh3
-from indexer.snapshot import BadSnapshot
 from tests.fuzz import inputs
 from tests.fuzz.oracles import check_cut_tokens, check_split_batch
 from tests.indexer.rig import Rig, sweep
@@ -114,7 +114,7 @@ def play(seed, tally):
     for rig in (first, second):
         rig.index.remove_rank(rig.rank)
     sweep(first.index)
-    assert len(first.index.lanes.radix) == 0
+    assert len(first.index.radix_tables.radix) == 0
 
 
 def main(first_seed, rounds):

@@ -3,14 +3,14 @@
 import asyncio
 import time
 
-from indexer import snapshot
+from indexer.blocks.index import Index, Matcher
+from indexer.blocks.rank import EngineTraits
+from indexer.blocks.tables import EXPECTED, NO_MATCH
 from indexer.events.decode import decode_batch
-from indexer.index import Index, Matcher
-from indexer.lanes import EXPECTED, NO_MATCH
-from indexer.packed import pack_tokens
-from indexer.prompt import Media, Prompt
-from indexer.rank import EngineTraits
-from indexer.stream import Stream
+from indexer.ingest import snapshot
+from indexer.ingest.stream import Stream
+from indexer.kernel.packed import pack_tokens
+from indexer.keys.prompt import Media, Prompt
 from tests.support.events import batch
 
 
@@ -72,7 +72,7 @@ def read_snapshot(data, piece=1 << 16):
 
 
 def sweep(index):
-    while index.lanes.sweep():
+    while index.radix_tables.sweep():
         pass
 
 

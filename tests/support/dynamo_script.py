@@ -9,7 +9,7 @@ import re
 import sys
 
 from indexer.kernel import xxh3
-from indexer.packed import pack_tokens
+from indexer.kernel.packed import pack_tokens
 from tests.support.events import cleared, removed, stored
 from tests.support.publisher import Publisher
 from tests.support.router import Client, eventually

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from aiohttp import web
 
-from api.demo.worker import Build, SimulatedWorker
+from api.commands.demo.worker import Build, SimulatedWorker
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 SSE = {"content-type": "text/event-stream"}

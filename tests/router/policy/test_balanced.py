@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from tests.router.policy.bench import BLOCK, Bench
+from tests.support.bench import BLOCK, Bench
 
 FLEETS = [4, 64]  # the second is large enough to be shortlisted
 

@@ -2,7 +2,7 @@ from collections import defaultdict
 
 import pytest
 
-from indexer.packed import tokens_in
+from indexer.kernel.packed import tokens_in
 from router.prompts.local import LocalTokenizer
 from router.prompts.text import Text
 from tests.support.captures import VLLM_CAPTURES, read_lines

@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
-from indexer.packed import pack_tokens
-from router.errors import CannotStart
+from indexer.kernel.packed import pack_tokens
+from router.core.errors import CannotStart
 from tests.support.engines import answer, without_events, words
 from tests.support.events import removed_prompt, stored_prompt
 from tests.support.redis_server import RedisServer

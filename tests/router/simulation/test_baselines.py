@@ -2,10 +2,10 @@
 
 import pytest
 
-from router.chooser import Chooser
+from router.scheduling.chooser import Chooser
 from router.simulation.baselines import RULES, Standing, as_policy
-from router.simulation.engine import HARDWARE, Engine, Job
-from tests.router.policy.bench import Bench
+from router.simulation.engine import HARDWARE, Job, SimulatedEngine
+from tests.support.bench import Bench
 
 LENGTH = 16_000
 
@@ -34,7 +34,7 @@ LENGTH = 16_000
 )
 def test_a_rule_leaves_the_warm_worker_at_its_threshold(rule, cached, load, expected):
     bench, hardware = Bench("ab"), HARDWARE["8b"]
-    standings = {bench.target(id): Standing(Engine(hardware), hardware) for id in "ab"}
+    standings = {bench.target(id): Standing(SimulatedEngine(hardware), hardware) for id in "ab"}
     warm = standings[bench.target("a")]
     warm.requests, warm.pending_tokens = load.get("requests", 0), load.get("pending_tokens", 0)
     warm.active_blocks.update(range(load.get("active_blocks", 0)))

@@ -2,8 +2,8 @@ import pytest
 
 from router.simulation.engine import HARDWARE
 from router.simulation.run import POLICY_NAMES, Simulation
-from router.simulation.trace import TraceRequest
 from router.simulation.workload import arrivals_of, pooled_hit_rate
+from router.telemetry.trace import TraceRequest
 from tests.router.simulation.traces import chats, one_system_prompt
 
 H100 = HARDWARE["8b"]

@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from router.simulation.trace import TRACE_BLOCK, TraceRequest
+from router.telemetry.trace import TRACE_BLOCK, TraceRequest
 
 
 def _arrivals_ms(rng, count):

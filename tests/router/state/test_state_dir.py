@@ -4,8 +4,8 @@ import shutil
 import pytest
 from aiohttp import web
 
-from indexer.packed import pack_tokens
-from router.errors import CannotStart
+from indexer.kernel.packed import pack_tokens
+from router.core.errors import CannotStart
 from router.state.folder import Folder
 from tests.support.engines import without_events
 from tests.support.events import removed_prompt, stored_prompt

@@ -1,0 +1,169 @@
+"""The `kvrouter` command. Each subcommand imports what it needs when it runs."""
+
+import inspect
+import logging
+from collections.abc import Callable, Coroutine
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+import uvloop
+
+from api.commands.simulate.command import simulate
+from api.config.logs import configure_logs
+from api.config.settings import Settings, load_settings
+from router.core.errors import CannotStart
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+_FIRST = ("host", "port", "workers", "tokenizer", "policy", "state_dir", "redis_url", "record")
+
+
+def _run(work: Callable[[], Coroutine[Any, Any, bool | None]]) -> None:
+    """Exits with 2 for a set-up that is refused, and with 1 if `work` returns False."""
+    try:
+        succeeded = uvloop.run(work())
+    except CannotStart as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(2) from None
+    if succeeded is False:
+        raise typer.Exit(1)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"kvrouter {version('kvrouter')}")
+        raise typer.Exit
+
+
+@app.callback()
+def kvrouter(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Sends each LLM request to the worker that will answer it soonest."""
+
+
+def _flag(name: str) -> inspect.Parameter:
+    """Values stay text here, so that flags, variables and the file are all checked one way."""
+    field = Settings.model_fields[name]
+    flag, kind = "--" + name.replace("_", "-"), Any
+    metavar = (
+        "|".join(get_args(field.annotation)) if get_origin(field.annotation) is Literal else None
+    )
+    if name == "workers":
+        flag, kind, metavar = "--worker", list[str] | None, "URL"  # type: ignore[assignment]
+    elif field.annotation is bool:
+        flag, kind = f"{flag}/--no-{flag[2:]}", bool | None  # type: ignore[assignment]
+    else:
+        kind = str | None  # type: ignore[assignment]
+        metavar = metavar or (
+            "N" if "int" in str(field.annotation) or "float" in str(field.annotation) else None
+        )
+    default = f" Default: {field.default}." if field.default not in (None, []) else ""
+    panel = (
+        "Keys"
+        if name.endswith("_key")
+        else "Discovery"
+        if name.startswith(("discover", "kube"))
+        else "Tuning and limits"
+    )
+    option = typer.Option(
+        flag,
+        help=f"{field.description}{default}",
+        metavar=metavar,
+        show_default=False,
+        rich_help_panel=None if name in _FIRST else panel,
+    )
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]
+    )
+
+
+def serve(
+    config: Annotated[Path | None, typer.Option(help="A YAML file of settings.")] = None,
+    **flags: Any,
+) -> None:
+    """Run the router. Each option is also a KVROUTER_* variable and a key in the YAML file."""
+    from api.server import run as server
+
+    async def work() -> None:
+        configure_logs("text", "info")
+        given = {name: value for name, value in flags.items() if value not in (None, [])}
+        settings = load_settings(given, config)
+        configure_logs(settings.log_format, settings.log_level)
+        await server.serve(settings)
+
+    _run(work)
+
+
+_names = dict.fromkeys([*_FIRST, *Settings.model_fields])
+_parameters = [inspect.signature(serve).parameters["config"], *map(_flag, _names)]
+serve.__signature__ = inspect.Signature(_parameters)  # type: ignore[attr-defined]
+serve.__annotations__ = {parameter.name: parameter.annotation for parameter in _parameters}
+app.command()(serve)
+
+
+@app.command()
+def demo(
+    requests: Annotated[
+        int | None, typer.Option(min=1, help="Stop after this many, and compare with round-robin.")
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Default: 8080, or a free one.")
+    ] = None,
+) -> None:
+    """Run the router in front of four simulated workers, with chat-like traffic."""
+    from api.commands.demo.run import run_demo
+
+    configure_logs("text", "warning")
+    _run(lambda: run_demo(requests, port))
+
+
+@app.command()
+def doctor(
+    worker: Annotated[list[str], typer.Option(metavar="URL", help="An engine to check.")],
+    worker_key: Annotated[
+        str | None, typer.Option(envvar="KVROUTER_WORKER_KEY", help="Its bearer key.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(envvar="KVROUTER_TOKENIZER", help="A hub name or folder.")
+    ] = None,
+    events: Annotated[
+        str | None, typer.Option(help="Its event endpoint, if it cannot tell.")
+    ] = None,
+    replay: Annotated[
+        str | None, typer.Option(help="Its replay endpoint, if it cannot tell.")
+    ] = None,
+) -> None:
+    """Check an engine from end to end, and say what mends whatever fails."""
+    from api.commands.doctor import examine_all
+
+    logging.disable(logging.ERROR)  # each finding is printed once, as a check
+    _run(lambda: examine_all(worker, worker_key, tokenizer, events, replay))
+
+
+@app.command()
+def status(
+    url: Annotated[
+        str, typer.Option(envvar="KVROUTER_URL", help="The router.")
+    ] = "http://127.0.0.1:8080",
+    admin_key: Annotated[
+        str | None, typer.Option(envvar="KVROUTER_ADMIN_KEY", help="Its admin key.")
+    ] = None,
+) -> None:
+    """Print a running router's workers and problems."""
+    from api.commands.status import print_status
+
+    _run(lambda: print_status(url, admin_key))
+
+
+app.command()(simulate)
+
+
+def main() -> None:
+    app()

@@ -1,0 +1,214 @@
+"""`kvrouter doctor`: puts one engine behind a real router, and checks each link in the chain."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Literal, NamedTuple
+
+from pydantic import ValidationError
+from rich.console import Console
+
+from api.commands.status import plain
+from api.proxy.usage import UsageReader
+from indexer.blocks.tables import NO_MATCH
+from indexer.keys.prompt import Prompt
+from router.config.options import RouterOptions
+from router.core.errors import CannotStart, explained
+from router.fleet.client import CallFailed, WorkerClient
+from router.fleet.worker import Worker
+from router.prompts.library import could_be_tokenizer
+from router.prompts.request import Identity
+from router.prompts.text import Json, Text
+from router.scheduling.feedback import Usage
+from router.service.service import Service
+from router.telemetry.problems import problems_of
+
+_WAIT_SECONDS = 5.0
+_LOAD_SECONDS = 30.0
+_REPLY_SECONDS = 120.0
+_LEAST_WORDS = 150
+_STYLES = {"ok": "green", "note": "yellow", "FAIL": "bold red"}
+
+
+class Finding(NamedTuple):
+    verdict: Literal["ok", "note", "FAIL"]
+    check: str
+    detail: str
+
+
+async def examine_all(
+    urls: list[str], key: str | None, tokenizer: str | None, events: str | None, replay: str | None
+) -> bool:
+    console, passed = Console(highlight=False), True
+    for url in urls:
+        given = {"workers": [{"url": url, "events": events, "replay": replay}], "worker_key": key}
+        try:
+            options = RouterOptions.model_validate(
+                given | {"tokenizer": tokenizer, "tokenize_seconds": _WAIT_SECONDS}
+            )
+        except ValidationError as error:
+            raise CannotStart(explained(error.errors()).replace("workers.0.", "")) from None
+        console.print(plain(options.workers[0].url, "bold"))
+        service = Service(options)
+        try:
+            await service.start()
+            async for verdict, check, detail in _Examination(service).findings():
+                console.print(
+                    plain(f"  {verdict:5}", _STYLES[verdict]) + plain(f"{check}: {detail}"),
+                    soft_wrap=True,
+                )
+                passed &= verdict != "FAIL"
+        finally:
+            await service.close()
+    return passed
+
+
+async def _until(condition: Callable[[], object], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)
+    return bool(condition())
+
+
+class _Examination:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._worker: Worker = next(iter(service.fleet.workers.values()))
+
+    async def findings(self) -> AsyncIterator[Finding]:
+        worker = self._worker
+        await _until(lambda: self._service.ready, _LOAD_SECONDS)
+        if not (worker.health.up and worker.model and worker.client):
+            cause = (
+                self._problem("key_refused") or f"{worker.health.error}. Check the URL and port."
+            )
+            yield Finding("FAIL", "probe", cause)
+            return
+        size = worker.targets[0].index.shape.block_size
+        yield Finding("ok", "probe", f"{worker.engine.name} serves {', '.join(worker.names)}")
+        if fix := self._problem("prefix_caching_off"):
+            yield Finding("FAIL", "prefix caching", f"it is off. {fix}")
+        # A fresh opening, so that the first request is cold whatever ran before.
+        words = f"{secrets.token_hex(8)} " + "the tide is high and " * (
+            max(_LEAST_WORDS, 3 * size) // 5
+        )
+        body = {
+            "model": worker.model,
+            "messages": [{"role": "user", "content": words}],
+            "max_tokens": 1,
+        }
+        prompt, finding = await self._tokens(worker.model, body)
+        yield finding
+        await _until(lambda: all(f.subscriber.connected for f in worker.followers), _WAIT_SECONDS)
+        try:
+            first = await self._send(worker.client, body)
+            if prompt.exact and first.prompt_tokens not in (None, prompt.length):
+                counts = f"the engine counted {first.prompt_tokens}, and we {prompt.length}"
+                yield Finding("FAIL", "tokens", f"{counts}. Set --tokenizer to the engine's own.")
+            yield await self._events(prompt)
+            predicted = self._predicted(prompt)
+            yield self._hit(predicted, await self._send(worker.client, body))
+        except CallFailed as error:
+            advice = "Give --worker-key." if error.is_refusal else "Check the engine's log."
+            yield Finding("FAIL", "request", f"{error}. {advice}")
+
+    def _problem(self, code: str) -> str | None:
+        return dict(problems_of(self._worker, time.monotonic())).get(code)
+
+    async def _tokens(self, name: str, body: Json) -> tuple[Prompt, Finding]:
+        service, worker = self._service, self._worker
+        model, reader = service.fleet.model(name), service.prompts.reader
+        await _until(lambda: reader.has_settled(model), _LOAD_SECONDS)
+        prompt, reading = await service.prompts.of_text("doctor", model, Text(body, 0), Identity())
+        reader.refresh_notices(time.monotonic())
+        if differs := worker.notices.get("tokens_differ"):
+            return prompt, Finding("FAIL", "tokens", differs)
+        if (slot := reader.given_slot) and slot.error:
+            return prompt, Finding("FAIL", "tokens", f"--tokenizer cannot be loaded: {slot.error}")
+        if reading.source == "local":
+            return prompt, Finding("ok", "tokens", f"{prompt.length} found locally")
+        if reading.source == "worker":
+            named = worker.facts.tokenizer if worker.facts else None
+            why = (
+                f"{named} cannot be loaded here"
+                if named and could_be_tokenizer(named)
+                else "it names no tokenizer"
+            )
+            return prompt, Finding(
+                "ok",
+                "tokens",
+                f"from the engine, since {why}; --tokenizer saves that call",
+            )
+        if not worker.engine.events_fix:
+            return prompt, Finding("note", "tokens", "none; requests are routed by their text")
+        advice = "Set --tokenizer to the model's hub name or folder."
+        return prompt, Finding("FAIL", "tokens", f"none locally, nor from /tokenize. {advice}")
+
+    async def _send(self, client: WorkerClient, body: Json) -> Usage:
+        pin, reader = self._worker.targets[0].pin, UsageReader()
+        reader.feed(await client.call("/v1/chat/completions", body, _REPLY_SECONDS, **pin))
+        return reader.usage
+
+    def _predicted(self, prompt: Prompt) -> int:
+        matches = self._service.fleet.model(self._worker.model or "").matcher.match(prompt)
+        return max(matches.get(self._worker.targets[0].index.id, NO_MATCH))
+
+    async def _events(self, prompt: Prompt) -> Finding:
+        worker, fix = self._worker, self._worker.engine.events_fix
+        if not worker.followers:
+            if fix is None:
+                return Finding("note", "events", "this engine has none; hits come from affinity")
+            return Finding("FAIL", "events", f"it names no event socket: KV events are off. {fix}")
+        follower, target = worker.followers[0], worker.targets[0]
+        if target.index.healer:
+            target.index.healer.note_routed(prompt, time.monotonic())
+        if await _until(lambda: self._predicted(prompt), _WAIT_SECONDS):
+            size = target.index.shape.block_size
+            detail = f"they arrive from {follower.source.events}, in blocks of {size}"
+            if failure := self._problem("replay_failed"):
+                return Finding("FAIL", "events", f"{detail}. {failure}")
+            if not follower.source.replay:
+                return Finding(
+                    "note",
+                    "events",
+                    f"{detail}; no replay_endpoint fills gaps",
+                )
+            return Finding("ok", "events", detail)
+        if not follower.subscriber.connected:
+            return Finding("FAIL", "events", f"nothing answers at {follower.source.events}. {fix}")
+        if not target.stream.batches:
+            return Finding("FAIL", "events", f"none came from {follower.source.events}. {fix}")
+        return Finding(
+            "FAIL",
+            "events",
+            "they arrive, but not with our prompt's tokens. Set --tokenizer to the engine's own.",
+        )
+
+    def _hit(self, predicted: int, usage: Usage) -> Finding:
+        actual, engine = usage.cached_tokens, self._worker.engine
+        if actual is None:
+            return Finding(
+                "FAIL", "hit", f"replies do not report cached tokens. {engine.cached_tokens_fix}"
+            )
+        if not actual:
+            return Finding(
+                "FAIL",
+                "hit",
+                "a repeated prompt was not cached. Start vLLM with --enable-prefix-caching, "
+                "or SGLang without --disable-radix-cache.",
+            )
+        if not predicted:
+            return Finding(
+                "note", "hit", f"the engine reused {actual} tokens, with no events to predict it"
+            )
+        if predicted != actual:
+            return Finding(
+                "FAIL",
+                "hit",
+                f"predicted {predicted} cached tokens, but the engine had {actual}. "
+                "Check its release against docs/engines.md.",
+            )
+        return Finding(
+            "ok", "hit", f"predicted {predicted} cached tokens, and the engine had {actual}"
+        )

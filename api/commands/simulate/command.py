@@ -1,0 +1,58 @@
+"""The options of `kvrouter simulate`. Every command loads this module, so its imports are light."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+
+def _positive(rate: float | None) -> float | None:
+    if rate is not None and not (math.isfinite(rate) and 1e-3 <= rate <= 1e6):
+        raise typer.BadParameter("it must be from 0.001 to 1000000 requests a second.")
+    return rate
+
+
+def simulate(
+    trace: Annotated[
+        Path, typer.Argument(metavar="TRACE", help="Mooncake-format JSON Lines, plain or gzipped.")
+    ],
+    workers: Annotated[int, typer.Option(min=1, max=4096, help="How many workers.")] = 8,
+    rate: Annotated[
+        float | None,
+        typer.Option(callback=_positive, help="Requests a second. Default: the trace's own."),
+    ] = None,
+    policy: Annotated[
+        str | None, typer.Option(help="Policies to compare, with commas between. Default: all.")
+    ] = None,
+    hardware: Annotated[
+        Literal["8b", "70b"], typer.Option(help="A worker: 8B on one H100, or 70B on eight.")
+    ] = "8b",
+    cache_tokens: Annotated[
+        int | None,
+        typer.Option(min=512, max=10**9, help="A worker's KV cache. Default: the hardware's."),
+    ] = None,
+    hold: Annotated[
+        bool, typer.Option(help="Whether `balanced` holds requests, as the proxy does.")
+    ] = True,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    report: Annotated[
+        Path | None, typer.Option(help="Also write an HTML report with charts to this file.")
+    ] = None,
+) -> None:
+    """Replay a trace against modelled workers, and compare routing policies on it."""
+    from api.commands.simulate import comparison, output
+    from router.telemetry.trace import BadTrace
+
+    try:
+        names = comparison.policy_names(policy)
+        if report:
+            output.check_writable(report, trace)
+        setup = comparison.Setup(trace, workers, rate, hardware, cache_tokens, hold)
+        compared = comparison.compare(setup, names)
+        output.print_json(compared) if as_json else output.print_table(compared)
+        if report:
+            output.write_report(compared, report)
+    except (BadTrace, comparison.BadOption) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(2) from None

@@ -1,0 +1,90 @@
+"""`kvrouter status`."""
+
+from typing import Any
+
+import aiohttp
+import msgspec
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from indexer.events.decode import DECODE_ERRORS
+from router.config.options import header_safe
+from router.core.errors import CannotStart
+from router.fleet.client import CallFailed, WorkerClient
+from router.fleet.spec import normal_url
+
+Json = dict[str, Any]
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Neither markup nor terminal controls, whatever a worker has named itself."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    return Text(shown, style)
+
+
+async def print_status(url: str, admin_key: str | None) -> bool:
+    try:
+        url = normal_url(url)
+    except ValueError as error:
+        raise CannotStart(f"--url: {error}.") from None
+    try:
+        admin_key = header_safe(admin_key)
+    except ValueError as error:
+        raise CannotStart(f"--admin-key: {error}.") from None
+    console = Console(highlight=False)
+    try:
+        async with aiohttp.ClientSession() as http:
+            data = msgspec.json.decode(
+                await WorkerClient(http, url, admin_key).call("/dashboard/data")
+            )
+        _show(console, url, data)
+    except (CallFailed, KeyError, TypeError, *DECODE_ERRORS) as error:
+        Console(stderr=True).print(plain(f"Error: {_explain(url, error)}"), soft_wrap=True)
+        return False
+    return True
+
+
+def _explain(url: str, error: Exception) -> str:
+    if isinstance(error, CallFailed) and error.is_refusal:
+        return f"{url} wants its admin key. Give --admin-key, or start the router with one."
+    if isinstance(error, CallFailed) and error.status is None:
+        cause = str(error).partition(": ")[2]
+        return f"No router answers at {url}: {cause}. Start one, or give --url."
+    return f"{url} is not a kvrouter. Give the router's address with --url."
+
+
+def _share(part: float, whole: float) -> str:
+    return f"{part / whole:.0%}" if whole else "-"
+
+
+def _show(console: Console, url: str, data: Json) -> None:
+    heading = (
+        f"kvrouter {data['version']} at {url}: policy {data['policy']}, "
+        f"{data['replicas']} replica(s), {data['held_requests']} held"
+    )
+    console.print(plain(heading), soft_wrap=True)
+    table = Table(box=None, pad_edge=False)
+    for name in ("worker", "model", "state"):
+        table.add_column(name, overflow="fold")
+    for name in ("active", "blocks", "predicted", "actual", "checked"):
+        table.add_column(name, justify="right")
+    for worker in data["workers"]:
+        counts, state = worker["accuracy"], worker["state"]
+        table.add_row(
+            plain(worker["id"]),
+            plain(worker["model"] or "-"),
+            plain(state, "green" if state == "ready" else "yellow"),
+            str(worker["active_requests"]),
+            f"{worker['blocks']:,}",
+            _share(counts["routed_overlap_tokens"], counts["routed_prompt_tokens"]),
+            _share(counts["actual_tokens"], counts["checked_prompt_tokens"]),
+            _share(counts["checked_replies"], counts["replies"]),
+        )
+    if not console.is_terminal:
+        console.width = 500  # a pipe has no edge to fold names at
+    console.print(table)
+    for owner in [{"id": "router", "problems": data["problems"]}, *data["workers"]]:
+        for problem in owner["problems"]:
+            label = plain(f"{owner['id']}: {problem['code']}: ", "bold red")
+            console.print(label + plain(problem["message"]), soft_wrap=True)

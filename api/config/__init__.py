@@ -1,0 +1,1 @@
+"""The settings of the HTTP service, and its logs."""

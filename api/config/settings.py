@@ -1,0 +1,171 @@
+"""Settings, from flags, then `KVROUTER_*` variables, then the YAML file."""
+
+import difflib
+import ipaddress
+import logging
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+
+from router.config.options import Key, RouterOptions
+from router.core.errors import CannotStart, explained
+from router.fleet.spec import WorkerSpec
+
+log = logging.getLogger(__name__)
+PREFIX = "KVROUTER_"
+_OTHER_VARIABLES = ("config", "worker", "url")
+_SERVICE_LINK = re.compile(r".*SERVICE_(HOST|PORT).*|.*PORT_\d+_(TCP|UDP).*")
+
+
+class Settings(RouterOptions, BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX, env_ignore_empty=True, extra="forbid", hide_input_in_errors=True
+    )
+
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(8080, ge=0, le=65535, description="The port; 0 takes a free one.")
+    api_key: Key = Field(None, description="Guards questions and the proxy.")
+    admin_key: Key = Field(None, description="Guards workers, prefixes and status.")
+    ingest_key: Key = Field(None, description="Guards pushed events.")
+    log_format: Literal["text", "json"] = Field("text", description="For people or for programs.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="`debug` adds a line for each proxied request."
+    )
+    drain_seconds: int = Field(120, ge=0, description="How long streams may run after SIGTERM.")
+    keep_alive_seconds: int = Field(75, gt=0, description="Keep it above your ingress's own.")
+
+    @field_validator("workers", mode="before")
+    @classmethod
+    def _read_workers(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            is_structured = given.lstrip().startswith(("[", "{")) and not re.match(
+                r"\[[\w:]+\]:", given
+            )
+            given = (
+                _parse_yaml(given, "the worker list")
+                if is_structured
+                else given.replace(",", " ").split()
+            )
+        return [given] if isinstance(given, dict) else given or []
+
+    @field_validator("workers")
+    @classmethod
+    def _no_twins(cls, workers: list[WorkerSpec]) -> list[WorkerSpec]:
+        by_name: dict[str, WorkerSpec] = {}
+        for worker in workers:
+            if by_name.setdefault(worker.name, worker) != worker:
+                raise ValueError(f"two different workers are both called {worker.name!r}")
+        return list(by_name.values())
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _not_a_service_link(cls, port: Any) -> Any:
+        if isinstance(port, str) and port.startswith("tcp://"):
+            raise ValueError(
+                "KVROUTER_PORT holds a URL, which Kubernetes sets for a Service named kvrouter; "
+                "set `enableServiceLinks: false` on the Pod, or pass --port"
+            )
+        return port
+
+    @field_validator("state_dir", "record", "kubeconfig")
+    @classmethod
+    def _expand_home(cls, path: Path | None) -> Path | None:
+        return path and Path(os.path.expanduser(path))
+
+    @property
+    def is_loopback(self) -> bool:
+        return is_loopback(self.host)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def load_settings(flags: Mapping[str, Any], config: Path | None) -> Settings:
+    if config is None and os.environ.get(f"{PREFIX}CONFIG"):
+        config = Path(os.environ[f"{PREFIX}CONFIG"])
+    given = (_from_file(config) if config else {}) | _from_environment() | dict(flags)
+    try:
+        return Settings(**given)
+    except ValidationError as error:
+        raise CannotStart(f"Bad setting. {explained(error.errors())}") from None
+
+
+def _suggestion(name: str, cutoff: float = 0.6) -> str | None:
+    return next(iter(difflib.get_close_matches(name, Settings.model_fields, 1, cutoff)), None)
+
+
+def _from_environment() -> dict[str, Any]:
+    for variable, value in os.environ.items():
+        name = variable.removeprefix(PREFIX).lower()
+        is_known = name in Settings.model_fields or name in _OTHER_VARIABLES
+        is_link = _SERVICE_LINK.fullmatch(variable) or (name.endswith("port") and "://" in value)
+        if variable.startswith(PREFIX) and not is_known and not is_link:
+            if meant := _suggestion(name, cutoff=0.8):
+                raise CannotStart(
+                    f"{variable} is no setting. Did you mean {PREFIX}{meant.upper()}?"
+                )
+            log.warning("%s is no setting, and is ignored", variable)
+    singular = os.environ.get(f"{PREFIX}WORKER")
+    return ({"workers": singular} if singular else {}) | EnvSettingsSource(Settings)()
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    try:
+        given = _parse_yaml(path.read_bytes(), str(path)) or {}
+    except OSError as error:
+        raise CannotStart(f"--config {path} cannot be read: {error.strerror}.") from None
+    if not isinstance(given, dict):
+        raise CannotStart(f"{path} must hold `name: value` lines, with a space after each colon.")
+    settings = {}
+    for key, value in given.items():
+        name = str(key).replace("-", "_")
+        name = "workers" if name == "worker" else name
+        if name not in Settings.model_fields:
+            meant = _suggestion(name.lower())
+            advice = f"Did you mean `{meant}`?" if meant else "`kvrouter serve --help` lists them."
+            raise CannotStart(f"{path}: `{str(key).partition(':')[0]}` is no setting. {advice}")
+        if value is not None:
+            settings[name] = value
+    return settings
+
+
+class _PlainLoader(yaml.SafeLoader):
+    """Leaves scalars as text, so that a key such as 0123 or an id such as `no` stays as typed."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key.value, str) and key.value in seen:
+                raise yaml.MarkedYAMLError(
+                    None, None, f"`{key.value}` is set twice", key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+for _tag in ("int", "float", "bool", "timestamp"):
+    _PlainLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+
+
+def _parse_yaml(source: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(source, _PlainLoader)
+    except yaml.MarkedYAMLError as error:
+        # The library's own message quotes the line, which may hold a key.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " Indent with spaces." if "\\t" in str(error.problem) else ""
+        if "\N{NO-BREAK SPACE}".encode() in os.fsencode(source):
+            hint += " It holds no-break spaces: type them again as plain ones."
+        raise CannotStart(f"Bad YAML in {where}{line}: {error.problem}.{hint}") from None
+    except yaml.YAMLError:
+        raise CannotStart(f"Bad YAML in {where}: save it as UTF-8 text.") from None

@@ -1,0 +1,1 @@
+"""HTTP plumbing: connections, keys, and how a route is declared and served."""

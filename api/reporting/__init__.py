@@ -1,0 +1,1 @@
+"""The router's state as Prometheus metrics and as JSON views."""

@@ -1,0 +1,60 @@
+"""The blocks of a rank's main cache group, by tier: its part of the radix."""
+
+from collections.abc import Iterator
+
+from indexer.blocks.tables import RadixTables
+from indexer.events.model import GPU, Tier
+from indexer.kernel import BlockTable
+from indexer.keys.identity import ROOT, Parent
+
+_EVICTED_PER_GENERATION = 32_768
+
+
+class MainGroup:
+    def __init__(self, radix_tables: RadixTables, owner: int) -> None:
+        self._radix_tables, self._owner = radix_tables, owner
+        self.tiers = {GPU: radix_tables.open(owner, GPU)}
+        self._evicted: list[BlockTable] = []  # the newer generation first
+        self.closed = False
+
+    @property
+    def blocks(self) -> int:
+        return sum(map(len, self.tiers.values()))
+
+    def open(self, tier: Tier) -> None:
+        """Start a tier empty, whether or not it held anything."""
+        if tier in self.tiers:
+            self._radix_tables.close(self.tiers[tier])
+        self.tiers[tier] = self._radix_tables.open(self._owner, tier)
+
+    def close(self) -> None:
+        self.closed = True
+        for table in (*self.tiers.values(), *self._evicted):
+            self._radix_tables.close(table)
+
+    def remember(self, hashes: bytes) -> None:
+        """Keep the keys of blocks about to leave the GPU: their offload may be announced later."""
+        found, keys, _ = self.tiers[GPU].lookup(hashes)
+        if not self._evicted or len(self._evicted[0]) > _EVICTED_PER_GENERATION:
+            if len(self._evicted) == 2:
+                self._radix_tables.close(self._evicted.pop())
+            self._evicted.insert(0, self._radix_tables.open_hidden(self._owner))
+        self._evicted[0].add(found, keys)
+
+    def parent(self, name: int | None) -> Parent | None:
+        if name is None:
+            return ROOT
+        for table in (*self.tiers.values(), *self._evicted):
+            key = table.get(name)
+            if key is not None:
+                return Parent(key, self._radix_tables.radix.salt_of(key))
+        return None
+
+    def resolve(self, hashes: bytes) -> Iterator[tuple[bytes, bytes]]:
+        """Those of the hashes that are known in any tier, with their keys."""
+        for table in (*self.tiers.values(), *self._evicted):
+            found, keys, hashes = table.lookup(hashes)
+            if found:
+                yield found, keys
+            if not hashes:
+                return

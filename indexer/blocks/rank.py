@@ -1,0 +1,301 @@
+"""What one data-parallel rank of one worker holds."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from indexer.blocks.eviction_age import EvictionAge
+from indexer.blocks.groups import MAX_GROUPS, CacheGroups, is_full_attention
+from indexer.blocks.healing import Healer
+from indexer.blocks.main_group import MainGroup
+from indexer.blocks.orphans import keys_of_survivors
+from indexer.blocks.predictions import Predictions
+from indexer.blocks.tables import Match, RadixTables
+from indexer.events.model import GPU, Cleared, Event, Outcome, Removed, Shape, Stored, Tier, tier_of
+from indexer.kernel.packed import HASH_BYTES, hashes_between
+from indexer.keys.identity import key_event
+from indexer.keys.prompt import Prompt
+
+DEFAULT_SHAPE = Shape(16)
+STORE_ONLY_SECONDS = 3600.0
+_STORE_ONLY_MEDIUM = "cpu"  # in this spelling it comes from connectors that announce no removals
+_RECENT_STORES = 128
+
+
+@dataclass(slots=True)
+class EngineTraits:
+    """What is known of an engine beyond its events. A worker's ranks share one."""
+
+    block_size: int | None = None
+    counts_copies: bool = True
+    clear_drops_every_tier: bool = False
+    on_stored: Callable[[Stored, bytes], None] | None = None
+    """Set where a shared pool follows the engine. The pool then speaks for store-only events."""
+
+
+class RankIndex:
+    def __init__(
+        self,
+        radix_tables: RadixTables,
+        id: int,
+        traits: EngineTraits,
+        on_relayout: Callable[[], None],
+    ) -> None:
+        self.id, self.traits = id, traits
+        self._radix_tables, self._on_relayout = radix_tables, on_relayout
+        self.learnt_shape: Shape | None = None
+        self.main_group, self.groups = MainGroup(radix_tables, id), CacheGroups()
+        self.predictions = Predictions(radix_tables, id)
+        self.eviction_age = EvictionAge()
+        self.healer: Healer | None = None
+        self.applied = 0
+        self.skipped: Counter[str] = Counter()
+        self.revision = 0  # rises with every change
+        self.store_only_since: float | None = None
+        # Each as its revision and its first key.
+        self._recent_stores: deque[tuple[int, bytes]] = deque(maxlen=_RECENT_STORES)
+
+    @property
+    def shape(self) -> Shape:
+        hinted = self.traits.block_size
+        return self.learnt_shape or (Shape(hinted) if hinted else DEFAULT_SHAPE)
+
+    @property
+    def entries(self) -> int:
+        """Everything that counts against the block limit."""
+        side = self.groups.blocks if self.groups.side else 0
+        return self.main_group.blocks + side + (self.healer.inferred_blocks if self.healer else 0)
+
+    def apply(self, events: Sequence[Event], now: float) -> Outcome:
+        self.revision += 1
+        applied = skipped = 0
+        for event in events:
+            if isinstance(event, Stored):
+                reason = self._store(event, now)
+            elif isinstance(event, Removed):
+                reason = self._remove(event, now)
+            elif isinstance(event, Cleared):
+                reason = None
+                self._apply_clear()
+            else:
+                reason = event.reason
+            if reason is None:
+                applied += event.count
+            else:
+                skipped += event.count
+                self.skipped[reason] += event.count
+        self.applied += applied
+        return Outcome(applied, skipped)
+
+    def refine(self, prompt: Prompt, found: Match) -> Match:
+        return self.groups.refine(prompt, self.shape, found)
+
+    def start_healing(self) -> Healer:
+        """From now on parents may be unknown, so routed prompts are worth keeping."""
+        self.healer = self.healer or Healer(self._radix_tables, self.id)
+        return self.healer
+
+    def stop_healing(self) -> None:
+        if self.healer:
+            self.healer.close()
+            self.healer = None
+
+    def disbelieve(self, prompt: Prompt, cached: int, claimed: int, revision: int) -> None:
+        """The engine had only `cached` of the tokens that were claimed for it at `revision`."""
+        size = self.shape.block_size
+        keys = hashes_between(prompt.keys(self.shape), cached // size, claimed // size)
+        if not keys:
+            return
+        # The request has recomputed these blocks. If their event is in, one copy is real.
+        stores = self._recent_stores
+        restored = any(at > revision and keys.startswith(first) for at, first in stores)
+        out_of_sight = len(stores) == _RECENT_STORES and stores[0][0] > revision
+        for tier, table in self.main_group.tiers.items():
+            table.cap_copies(keys, 1 if restored or (out_of_sight and tier is GPU) else 0)
+        if self.healer:
+            self.healer.disbelieve(keys)
+        self.revision += 1
+
+    def expire(self, now: float) -> None:
+        self.predictions.expire(now)
+        if self.healer:
+            self.healer.expire(now)
+        since = self.store_only_since
+        if since is not None and now - since > STORE_ONLY_SECONDS:
+            self.clear_tier(Tier.CPU)
+
+    def open_tier(self, tier: Tier) -> None:
+        self.main_group.open(tier)
+        self.groups.rename(self.main_group.tiers.values())
+
+    def clear_tier(self, tier: Tier) -> None:
+        self.revision += 1
+        self.groups.clear(tier)
+        self.open_tier(tier)
+        if tier is GPU:
+            self.eviction_age = EvictionAge()
+            self.stop_healing()
+        elif tier is Tier.CPU:
+            self.store_only_since = None
+
+    def reset(self) -> None:
+        """Forget every block, and the layout too: a new engine process may have another."""
+        self.revision += 1
+        self.main_group.close()
+        self.main_group, self.groups = MainGroup(self._radix_tables, self.id), CacheGroups()
+        self.eviction_age, self.store_only_since = EvictionAge(), None
+        self.stop_healing()
+        self._on_relayout()
+
+    def relayout(self, shape: Shape | None) -> None:
+        self.learnt_shape = shape
+        self.groups.rename(self.main_group.tiers.values())
+        self._on_relayout()
+
+    def close(self) -> None:
+        self.main_group.close()
+        self.predictions.close()
+        self.stop_healing()
+
+    def _apply_clear(self) -> None:
+        # vLLM's offload tiers outlive a reset. SGLang's do not.
+        for tier in list(self.main_group.tiers) if self.traits.clear_drops_every_tier else [GPU]:
+            self.clear_tier(tier)
+
+    def _remove(self, event: Removed, now: float) -> str | None:
+        tier, groups = tier_of(event.medium), self.groups
+        if tier is None:
+            return "unknown_medium"
+        if event.group in groups.side:
+            groups.side[event.group].table(tier).remove(event.hashes)
+        if event.group != groups.main or tier not in self.main_group.tiers:
+            return None
+        table = self.main_group.tiers[tier]
+        if tier is GPU:
+            self.eviction_age.note_evicted(len(table), now)
+            if len(self.main_group.tiers) > 1 or groups.main_is_stand_in:
+                self.main_group.remember(event.hashes)
+        elif tier is Tier.CPU:
+            self.store_only_since = None
+        table.remove(event.hashes)
+        if self.healer:
+            self.healer.remove(event.hashes, tier)
+        return None
+
+    def _store(self, event: Stored, now: float) -> str | None:
+        """Return why the event was skipped, if it was."""
+        tier, groups = tier_of(event.medium), self.groups
+        if tier is None:
+            return "unknown_medium"
+        if event.medium == _STORE_ONLY_MEDIUM and self.traits.on_stored:
+            return None
+        is_new_group = event.group != groups.main and event.group not in groups.side
+        if is_new_group and (reason := self._add_group(event)):
+            return reason
+        if event.group in groups.side:
+            groups.side[event.group].store(event, tier, self.traits.counts_copies)
+            groups.offer_stand_in(event)
+            if event.group != groups.main or not (event.dense or tier is not GPU):
+                return None
+        if tier is not GPU:
+            self._note_offload_tier(event, tier, now)
+            # Offload events lack tokens or salts, so what the GPU's events said comes first.
+            if self._store_known(event, tier):
+                return None
+        return self._store_by_tokens(event, tier, now)
+
+    def _add_group(self, event: Stored) -> str | None:
+        groups = self.groups
+        if not event.block_size:
+            return "unknown_block"
+        if is_full_attention(event) and (groups.main is None or groups.main_is_stand_in):
+            if not event.dense:
+                return "malformed" if event.tokens else "unknown_block"
+            groups.main = event.group
+            self._restart_main_group(Shape(event.block_size, event.lookahead))
+        elif len(groups.side) < MAX_GROUPS:
+            groups.add_side(event)
+            self.relayout(self.learnt_shape)
+        else:
+            return "too_many_groups"
+        return None
+
+    def _restart_main_group(self, shape: Shape) -> None:
+        if shape != self.shape:
+            self.predictions.clear()
+        self.main_group.close()
+        self.main_group = MainGroup(self._radix_tables, self.id)
+        self.relayout(shape)
+
+    def _note_offload_tier(self, event: Stored, tier: Tier, now: float) -> None:
+        if tier not in self.main_group.tiers:
+            self.open_tier(tier)
+        if event.medium == "CPU_PINNED":  # only SGLang spells it so
+            self.traits.clear_drops_every_tier = True
+        elif event.medium == _STORE_ONLY_MEDIUM and self.store_only_since is None:
+            self.store_only_since = now
+
+    def _store_known(self, event: Stored, tier: Tier) -> bool:
+        known = list(self.main_group.resolve(event.hashes))
+        is_partial = sum(len(hashes) for hashes, _ in known) < len(event.hashes)
+        if event.dense and is_partial and (not known or self._tokens_give(event, known[0][1])):
+            return False
+        for hashes, keys in known:
+            self.main_group.tiers[tier].add(hashes, keys, 0, self.traits.counts_copies)
+        return bool(known)
+
+    def _tokens_give(self, event: Stored, known_keys: bytes) -> bool:
+        """They do not where the event has left out a salt or an image."""
+        parent = self.main_group.parent(event.parent)
+        keys = event.keys or (key_event(event, parent)[0] if parent else b"")
+        return known_keys[:HASH_BYTES] in keys
+
+    def _store_by_tokens(self, event: Stored, tier: Tier, now: float) -> str | None:
+        if not event.dense:
+            return "malformed" if event.tokens and tier is GPU else "unknown_block"
+        if (event.block_size, event.lookahead) != self.learnt_shape:
+            if not self._changes_shape(event, tier):
+                return "other_block_size"
+            self._restart_main_group(Shape(event.block_size, event.lookahead))
+        if event.keys is not None:
+            self._add(event, tier, event.hashes, event.keys, event.salt_hash, now)
+            return None
+        parent = self.main_group.parent(event.parent)
+        if parent is None or not event.tokens:
+            if event.parent is not None and event.tokens:
+                self.start_healing().take_in(event, event.parent, tier)
+            return "unknown_parent"
+        self._add(event, tier, event.hashes, *key_event(event, parent), now)
+        if self.healer and self.healer.orphans.by_parent:
+            self._adopt_orphans(self.healer, event.hashes, now)
+        return None
+
+    def _changes_shape(self, event: Stored, tier: Tier) -> bool:
+        """One smaller block is a partial entry. Anything else means that the size has changed."""
+        is_partial = len(event.hashes) == HASH_BYTES and event.block_size < self.shape.block_size
+        return tier is GPU and (not self.main_group.blocks or not is_partial)
+
+    def _add(
+        self, event: Stored, tier: Tier, hashes: bytes, keys: bytes, salt_hash: int, now: float
+    ) -> None:
+        self.main_group.tiers[tier].add(hashes, keys, salt_hash, self.traits.counts_copies)
+        if tier is GPU:
+            self.eviction_age.note_stored(len(keys) // HASH_BYTES, now)
+            if keys:
+                self._recent_stores.append((self.revision, keys[:HASH_BYTES]))
+            self.predictions.confirm(keys)
+            if self.traits.on_stored and hashes is event.hashes:
+                self.traits.on_stored(event, keys)
+
+    def _adopt_orphans(self, healer: Healer, hashes: bytes, now: float) -> None:
+        pending = healer.orphans.parents_among(hashes)
+        while pending:
+            name = pending.pop()
+            parent = self.main_group.parent(name)
+            for event, tier, alive in healer.orphans.take(name):
+                if parent and self.learnt_shape == (event.block_size, event.lookahead):
+                    keys, salt_hash = key_event(event, parent)
+                    keys = keys_of_survivors(event, keys, alive)
+                    if tier in self.main_group.tiers:
+                        self._add(event, tier, alive, keys, salt_hash, now)
+                        pending += healer.orphans.parents_among(alive)

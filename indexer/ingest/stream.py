@@ -1,0 +1,123 @@
+"""One rank's place in its engine's numbered batches, and what follows when that place is lost."""
+
+import time
+from collections import Counter, deque
+
+from indexer.blocks.index import Index
+from indexer.blocks.rank import EngineTraits, RankIndex
+from indexer.events.model import Batch, Outcome
+
+REPEAT = Outcome(0, 0)
+_PAST_EPOCHS = 4
+_PAST_EPOCH_SECONDS = 60.0  # longer than a retry takes, yet a pusher may use a name again
+
+
+class Stream:
+    def __init__(self, index: Index, traits: EngineTraits) -> None:
+        self._index = index
+        self.rank: RankIndex = index.add_rank(traits)
+        self.rank.start_healing()
+        self.last_seq: int | None = None
+        self.last_live_seq: int | None = None
+        self.fingerprint = 0  # of the last batch: a restarted engine has another at that number
+        self.epoch: str | None = None
+        self.position = (0, 0)  # of the last batch that replicas shared
+        self.batches = 0
+        self.lag_seconds = 0.0
+        self.faults: Counter[str] = Counter()
+        self.lost: tuple[float, str] | None = None
+        self.restarted_at = -1.0
+        # Each with the number that it had reached, and when it ended.
+        self._past_epochs: deque[tuple[str, int, float]] = deque(maxlen=_PAST_EPOCHS)
+
+    @property
+    def next_seq(self) -> int:
+        return 0 if self.last_seq is None else self.last_seq + 1
+
+    def apply(self, batch: Batch, seq: int | None, now: float, fingerprint: int = 0) -> Outcome:
+        """Apply the batch that comes next. Any numbers it jumps over are lost for good."""
+        if seq is not None:
+            if self.last_seq is not None and seq > self.next_seq:
+                self.lose(f"batches {self.next_seq} to {seq - 1} never arrived", now)
+            elif seq == 0 and not self.rank.entries:
+                self.rank.stop_healing()  # followed from its start, it has no unknown parents
+            self.last_seq, self.fingerprint = seq, fingerprint
+        self.batches += 1
+        if batch.sent_at:
+            self.lag_seconds = max(0.0, time.time() - batch.sent_at)
+        return self._index.apply(self.rank, batch.events, now)
+
+    def has_applied(self, seq: int | None, epoch: str | None, now: float) -> bool:
+        """A pusher's last retry may arrive after its successor's first batch."""
+        if seq is None:
+            return False
+        if epoch in (None, self.epoch):
+            return seq < self.next_seq
+        return any(
+            name == epoch and seq < reached and now - ended_at < _PAST_EPOCH_SECONDS
+            for name, reached, ended_at in self._past_epochs
+        )
+
+    def note_repeat(self) -> Outcome:
+        self.faults["repeat"] += 1
+        return REPEAT
+
+    def push(self, batch: Batch, seq: int | None, epoch: str | None, now: float) -> Outcome:
+        if epoch is not None and epoch != self.epoch:
+            if self.epoch is not None:
+                self._past_epochs.append((self.epoch, self.next_seq, now))
+            if self.batches or self.last_seq is not None or self.rank.entries:
+                self.restart(now)
+            self.epoch = epoch
+        if seq is not None and seq < self.next_seq:
+            return self.note_repeat()
+        return self.apply(batch, seq, now)
+
+    def lose(self, what: str, now: float) -> None:
+        """Any block may have been removed in what was missed, so none can be claimed."""
+        self.faults["gap"] += 1
+        self.lost = (now, what)
+        self._forget(now)
+
+    def restart(self, now: float) -> None:
+        self.faults["restart"] += 1
+        self.last_seq = self.last_live_seq = self.lost = None
+        self.restarted_at = now
+        self.rank.predictions.clear()
+        self._forget(now)
+
+    def _forget(self, now: float) -> None:
+        self.rank.reset()
+        self.rank.start_healing()
+        self.recount(now)
+
+    def recount(self, now: float) -> None:
+        """Call after changing the rank other than by a batch."""
+        self._index.recount(self.rank, now)
+
+
+class TooManyRanks(ValueError):
+    pass
+
+
+class WorkerStreams:
+    """A worker's streams, by data-parallel rank. A rank appears when it is first named."""
+
+    def __init__(self, index: Index, traits: EngineTraits, max_ranks: int) -> None:
+        self.index, self.traits, self._max_ranks = index, traits, max_ranks
+        self.by_rank: dict[int, Stream] = {}
+        self.get(0)
+
+    def get(self, rank: int) -> Stream:
+        if rank not in self.by_rank:
+            if rank >= self._max_ranks or len(self.index.ranks) >= self._max_ranks:
+                raise TooManyRanks(
+                    f"Rank {rank} is past the limit of {self._max_ranks} ranks. Raise max_ranks."
+                )
+            self.by_rank[rank] = Stream(self.index, self.traits)
+        return self.by_rank[rank]
+
+    def close(self) -> None:
+        for stream in self.by_rank.values():
+            self.index.remove_rank(stream.rank)
+        self.by_rank = {}

@@ -1,0 +1,1 @@
+"""How tokens, adapters, salts and media become block keys."""

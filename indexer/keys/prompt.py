@@ -1,0 +1,73 @@
+"""A request as the index sees it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from indexer.events.model import Shape
+from indexer.kernel import block_keys, chain_keys
+from indexer.kernel.packed import TOKEN_BYTES
+from indexer.keys.identity import media_hash, pack_media, read_salt, seed_of
+
+
+class Media(NamedTuple):
+    id: str
+    offset: int
+    length: int
+
+
+class Prompt:
+    __slots__ = ("_keys", "exact", "length", "lora_name", "media", "reusable", "salt", "tokens")
+
+    def __init__(
+        self,
+        tokens: bytes,
+        lora_name: str | None = None,
+        cache_salt: str | None = None,
+        media: Sequence[Media] = (),
+        *,
+        exact: bool = True,
+    ) -> None:
+        self.tokens = tokens
+        self.length = len(tokens) // TOKEN_BYTES
+        # An engine must compute the last token to sample from it, so that one is never a hit.
+        self.reusable = max(0, self.length - 1)
+        self.lora_name = lora_name or None
+        self.salt = read_salt(cache_salt)
+        self.media = media
+        # Whether these are the engine's own tokens, so that its events will confirm them.
+        self.exact = exact
+        self._keys: dict[Shape, bytes] = {}
+
+    @classmethod
+    def from_local_hashes(cls, local_hashes: bytes, block_size: int) -> "Prompt":
+        """Hashes leave out a prompt's tail, so every block that they name can be a hit."""
+        return cls.from_keys(chain_keys(local_hashes), Shape(block_size))
+
+    @classmethod
+    def from_keys(cls, keys: bytes, shape: Shape, length: int | None = None) -> "Prompt":
+        prompt = cls(b"")
+        prompt._keys[shape] = keys
+        prompt.length = prompt.reusable = len(keys) // 8 * shape.block_size
+        if length is not None:
+            prompt.length, prompt.reusable = length, max(0, length - 1)
+        return prompt
+
+    def keys(self, shape: Shape) -> bytes:
+        keys = self._keys.get(shape)
+        if keys is None:
+            if not self.tokens:  # hashes made for EAGLE do not say so
+                return self._keys.get(Shape(shape.block_size), b"")
+            seed = seed_of(self.lora_name, self.salt.hash)
+            has_media = self.media or self.salt.as_media is not None
+            media = self._media_by_block(shape.block_size) if has_media else None
+            keys = self._keys[shape] = block_keys(self.tokens, *shape, seed, None, media)
+        return keys
+
+    def _media_by_block(self, block_size: int) -> dict[int, bytes]:
+        by_block = {} if self.salt.as_media is None else {0: [self.salt.as_media]}
+        for item in self.media:
+            digest = media_hash(item.id, self.lora_name)
+            end = min(item.offset + item.length, self.length)
+            for block in range(max(0, item.offset) // block_size, -(-end // block_size)):
+                by_block.setdefault(block, []).append(digest)
+        return pack_media(by_block)

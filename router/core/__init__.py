@@ -1,0 +1,1 @@
+"""Errors, background tasks and machine limits, which every other folder may use."""

@@ -1,1 +1,0 @@
-"""What the router did, and whether the engines agreed."""

@@ -1,0 +1,1 @@
+"""Each rank's backlog, each worker's speed and each model's traffic."""

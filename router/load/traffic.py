@@ -1,0 +1,72 @@
+"""What one model's requests have been like."""
+
+import math
+from dataclasses import dataclass
+
+from router.load.speed import Pace
+
+_SMOOTHING = 0.02
+_COMMON_TURNS = 4  # a prefix that comes back this often stays in use, however slow the traffic
+_PREFIXES_PER_GENERATION = 20_000
+
+
+@dataclass(slots=True)
+class Use:
+    """The recent requests whose longest cached prefix ended at one key."""
+
+    since: float
+    last_prompt: int
+    latest_end: float
+    second_latest_end: float = -math.inf
+    turn: int = 0
+    requests: int = 0
+    """Those that were reserved, and so are known to have been sent."""
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self.pace = Pace()
+        self.turn = 0
+        self.output_tokens = 256.0
+        self.prompt_tokens = self.uncached_tokens = 1024.0
+        self.revisit_share = 0.0
+        """Of requests: those that found a prefix which had lain unused in some cache."""
+        self._outputs = 0
+        self._uses: dict[int, Use] = {}
+        self._older_uses: dict[int, Use] = {}
+
+    def note_prompt(self, tokens: int, uncached: int) -> None:
+        self.prompt_tokens += _SMOOTHING * (tokens - self.prompt_tokens)
+        self.uncached_tokens += _SMOOTHING * (uncached - self.uncached_tokens)
+        self.revisit_share *= 1 - _SMOOTHING
+
+    def note_output(self, tokens: int) -> None:
+        self._outputs += 1
+        self.output_tokens += max(_SMOOTHING, 1 / (self._outputs + 1)) * (
+            tokens - self.output_tokens
+        )
+
+    def use_of(self, prefix: int, now: float) -> Use | None:
+        """None unless it is in use now."""
+        use = self._uses.get(prefix) or self._older_uses.get(prefix)
+        if use and (use.latest_end >= now or self.turn - use.turn <= _COMMON_TURNS):
+            return use
+        return None
+
+    def note_use(self, prefix: int, prompt: int | None, now: float, until: float) -> None:
+        """`prompt` tells a question asked again, which is no new request, from another one."""
+        use = self.use_of(prefix, now)
+        if use is None:
+            use = Use(now, prompt or 0, until)
+            self.revisit_share += _SMOOTHING
+        elif prompt != use.last_prompt:
+            use.last_prompt = prompt or 0
+            if until > use.latest_end:
+                use.latest_end, until = until, use.latest_end
+            if until > use.second_latest_end:
+                use.second_latest_end = until
+        use.turn = self.turn
+        use.requests += prompt is None
+        self._uses[prefix] = use
+        if len(self._uses) > _PREFIXES_PER_GENERATION:
+            self._older_uses, self._uses = self._uses, {}

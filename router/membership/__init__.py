@@ -1,0 +1,1 @@
+"""Which workers exist, and the tasks that watch each of them."""

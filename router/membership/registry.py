@@ -1,0 +1,164 @@
+"""Which workers there should be: those configured or discovered, amended by those registered."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from router.core.errors import BadInput, Duplicate, explained, quoted
+from router.fleet.spec import WorkerSpec
+from router.fleet.worker import Worker
+from router.membership.discovery import Found
+from router.membership.supervisor import Supervisor
+from router.state.records import Records, microseconds
+
+log = logging.getLogger(__name__)
+_FIRST_PROBE_SECONDS = 2.0
+Fields = dict[str, Any]
+
+
+class _Listed(NamedTuple):
+    source: str
+    found: Found
+    since: int
+
+
+def _fields_of(spec: WorkerSpec) -> Fields:
+    return spec.model_dump(mode="json", exclude_defaults=True)
+
+
+class WorkerRegistry:
+    def __init__(
+        self, supervisor: Supervisor, records: Records, vet: Callable[[WorkerSpec], None]
+    ) -> None:
+        """`vet` may refuse a registration."""
+        self._supervisor, self._fleet, self._records, self._vet = (
+            supervisor,
+            supervisor.fleet,
+            records,
+            vet,
+        )
+        self._listed: dict[str, _Listed] = {}
+        self.refused: dict[str, str] = {}
+        """Workers that should be there and cannot be, with why."""
+        records.listeners["worker"] = self._settle
+
+    def publish(self, source: str, everyone: Iterable[Found]) -> None:
+        now, current = microseconds(), {found.spec.name: found for found in everyone}
+        for id in [
+            id for id, x in self._listed.items() if x.source == source and id not in current
+        ]:
+            del self._listed[id]
+            self._settle(id)
+        for id, found in current.items():
+            old = self._listed.get(id)
+            if old is None or (old.source == source and old.found != found) or id in self.refused:
+                is_same = old is not None and old.found.incarnation == found.incarnation
+                self._listed[id] = _Listed(source, found, old.since if old and is_same else now)
+                self._settle(id)
+
+    async def find(self, id: str) -> Worker:
+        """Another replica may have registered it a moment ago."""
+        if id not in self._fleet.workers:
+            await self._records.refresh()
+        return self._fleet.worker(id)
+
+    async def create(self, spec: WorkerSpec) -> Worker:
+        def change() -> tuple[Fields, bool]:
+            twin = next(
+                (w for w in self._fleet.workers.values() if spec.url and w.spec.url == spec.url),
+                None,
+            )
+            if spec.name in self._fleet.workers or (twin and not spec.id):
+                taken = spec.name if spec.name in self._fleet.workers or not twin else twin.id
+                raise Duplicate(
+                    "worker_exists", f"The worker {quoted(taken)} exists. PUT changes it."
+                )
+            self._check(spec)
+            return _fields_of(spec), False
+
+        await self._records.write("worker", spec.name, change)
+        return await self._await_start(spec.name, undo=True)
+
+    async def update(
+        self, id: str, amend: Callable[[Worker | None], Fields]
+    ) -> tuple[Worker, bool]:
+        """Fields that `amend` leaves out stay as they are. Return whether the worker is new."""
+        is_new = False
+
+        def change() -> tuple[Fields, bool]:
+            nonlocal is_new
+            worker, record = self._fleet.workers.get(id), self._records.get("worker", id)
+            is_new, fields = worker is None, amend(worker) | {"id": id}
+            try:
+                spec = WorkerSpec.model_validate(
+                    (_fields_of(worker.spec) if worker else {}) | fields
+                )
+            except ValidationError as error:
+                raise BadInput("bad_worker", explained(error.errors())) from None
+            self._check(spec)
+            is_registered = record is not None and record.fields is not None and not record.overlay
+            if worker and id in self._listed and not is_registered:
+                return ((record and record.fields) or {}) | fields, True
+            return _fields_of(spec), False
+
+        await self._records.write("worker", id, change)
+        return await self._await_start(id, undo=is_new), is_new
+
+    async def delete(self, id: str) -> None:
+        def change() -> tuple[None, bool]:
+            self._fleet.worker(id)
+            return None, False
+
+        await self._records.write("worker", id, change)
+
+    def _check(self, spec: WorkerSpec) -> None:
+        self._vet(spec)
+        own = self._fleet.workers.get(spec.name)
+        wanted = {0, *(source.rank or 0 for source in spec.sources([]))}
+        more = len(wanted - set(own.streams.by_rank if own else ()))
+        if len(self._fleet.index.ranks) + more > self._fleet.max_ranks:
+            raise BadInput(
+                "too_many_ranks",
+                f"That would pass the limit of {self._fleet.max_ranks} ranks. Raise max_ranks.",
+            )
+
+    async def _await_start(self, id: str, undo: bool) -> Worker:
+        """So that a live engine can be routed to as soon as the caller has its answer."""
+        worker = self._fleet.worker(id)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_PROBE_SECONDS):
+                await self._supervisor.monitor(worker).tried.wait()
+        if undo and worker.spec.events and (why := worker.notices.get("bad_endpoint")):
+            await self.delete(id)
+            raise BadInput("bad_endpoint", why)
+        return worker
+
+    def _settle(self, id: str) -> None:
+        self.refused.pop(id, None)
+        try:
+            wanted = self._wanted(id)
+            self._supervisor.put(*wanted) if wanted else self._supervisor.dismiss(id)
+        except ValueError as error:
+            why = explained(error.errors()) if isinstance(error, ValidationError) else str(error)
+            self.refused[id] = f"The worker {quoted(id)} is left out. {why}"
+            log.error("%s", self.refused[id])
+
+    def _wanted(self, id: str) -> tuple[WorkerSpec, str] | None:
+        record, listed = self._records.get("worker", id), self._listed.get(id)
+        if record and record.fields is not None and not record.overlay:
+            return WorkerSpec.model_validate(record.fields), str(record.created)
+        # A deletion hides a listed worker only until it is next listed anew, as at a restart.
+        if listed is None or (record and record.fields is None and record.stamp > listed.since):
+            return None
+        spec, incarnation = listed.found
+        if record and record.fields:
+            fields = _fields_of(spec) | record.fields
+            spec = WorkerSpec.model_validate(
+                fields
+                | ({"draining": True} if spec.draining and listed.source != "settings" else {})
+            )
+        return spec, incarnation

@@ -1,0 +1,75 @@
+"""Starts, changes and stops the live side of each worker."""
+
+from collections.abc import Callable
+
+import aiohttp
+
+from indexer.pools.layout import PoolLayout
+from indexer.pools.master import PoolMaster
+from indexer.pools.pool import Pool
+from router.fleet.client import WorkerClient
+from router.fleet.spec import WorkerSpec
+from router.fleet.worker import Worker, identity_of
+from router.membership.monitor import MonitorDependencies, WorkerMonitor
+
+
+class Supervisor:
+    def __init__(
+        self,
+        dependencies: MonitorDependencies,
+        http: aiohttp.ClientSession,
+        on_leave: Callable[[Worker], None],
+    ) -> None:
+        self._dependencies, self._http, self._on_leave = dependencies, http, on_leave
+        self.fleet = dependencies.fleet
+        self.monitors: dict[str, WorkerMonitor] = {}
+        self.pools: dict[PoolLayout, PoolMaster] = {}
+
+    def monitor(self, worker: Worker) -> WorkerMonitor:
+        return self.monitors[worker.id]
+
+    def is_restored(self, worker: Worker) -> bool:
+        return not worker.removed and self.monitor(worker).restored.is_set()
+
+    def put(self, spec: WorkerSpec, incarnation: str) -> None:
+        """The index survives every change but one that makes it another engine."""
+        worker = self.fleet.workers.get(spec.name)
+        if worker and worker.identity == identity_of(spec, incarnation):
+            if worker.spec != spec:
+                worker.spec = spec
+                self._equip(worker)
+                self.monitor(worker).spec_changed()
+        else:
+            self.dismiss(spec.name)
+            worker = self.fleet.add(spec, incarnation)
+            self._equip(worker)
+            self.monitors[worker.id] = WorkerMonitor(worker, self._dependencies)
+        self.fleet.changed()
+
+    def dismiss(self, id: str) -> None:
+        if id not in self.monitors:
+            return
+        monitor = self.monitors.pop(id)
+        monitor.close()
+        self.fleet.remove(monitor.worker)
+        self._on_leave(monitor.worker)
+        pool = monitor.worker.pool
+        if pool and all(worker.pool is not pool for worker in self.fleet.workers.values()):
+            self.pools.pop(pool.pool.layout).close()
+
+    def close(self) -> None:
+        for monitor in self.monitors.values():
+            monitor.close()
+        for pool in self.pools.values():
+            pool.close()
+
+    def _equip(self, worker: Worker) -> None:
+        spec, shared_key = worker.spec, self._dependencies.options.worker_key
+        if spec.url:
+            key = spec.api_key or (shared_key.get_secret_value() if shared_key else None)
+            worker.client = WorkerClient(self._http, spec.url, key)
+        if spec.pool:
+            if spec.pool not in self.pools:
+                self.pools[spec.pool] = PoolMaster(Pool(spec.pool), self._http)
+            worker.pool = self.pools[spec.pool]
+            worker.streams.traits.on_stored = worker.pool.pool.learn

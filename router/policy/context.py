@@ -1,0 +1,50 @@
+"""What a policy is given, and what it gives back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from indexer.blocks.tables import EXPECTED, NO_MATCH, Match
+from indexer.events.model import Tier
+from indexer.keys.prompt import Prompt
+from indexer.pools.master import PoolMaster
+from router.fleet.worker import Target
+from router.load.traffic import Traffic
+
+# Loading a token from a slower tier, as a share of the time to compute it.
+_CPU_LOAD, _POOL_LOAD, _DISK_LOAD = 0.15, 0.35, 0.5
+
+
+@dataclass(slots=True)
+class RoutingContext:
+    prompt: Prompt
+    now: float
+    traffic: Traffic
+    matches: Mapping[int, Match]
+    pooled: Mapping[PoolMaster | None, int]
+    held_seconds: Mapping[Target, float]
+    """Prefill that is waiting in the router for each target."""
+    best_tokens: int = 0
+    best_key: int = 0
+    """The key at which the longest cached prefix ends."""
+    best_is_predicted: bool = False
+    is_cached: bool = False
+    """Whether some candidate holds all of the prompt, so that asking adds no load."""
+
+    def reach(self, target: Target) -> tuple[int, float]:
+        """The tokens it need not compute, and their loading time in tokens' worth of compute."""
+        match = self.matches.get(target.index.id, NO_MATCH)
+        tokens, loading = match[EXPECTED], 0.0
+        pool = self.pooled.get(target.worker.pool, 0)
+        for further, share in (
+            (match[Tier.CPU], _CPU_LOAD),
+            (pool, _POOL_LOAD),
+            (match[Tier.DISK], _DISK_LOAD),
+        ):
+            if further > tokens:
+                tokens, loading = further, loading + share * (further - tokens)
+        return tokens, loading
+
+
+Costs = dict[Target, dict[str, float]]
+Policy = Callable[[RoutingContext, Sequence[Target], Costs | None], Target]
+"""Picks the first of the best targets. Given `Costs`, it fills in what it weighed."""

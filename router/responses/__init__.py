@@ -1,0 +1,1 @@
+"""Stored Responses API replies, and the worker that holds each."""

@@ -1,0 +1,217 @@
+"""Picks the worker for a question. Changes no load: `Ledger` does that."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from indexer.blocks.tables import NO_MATCH
+from indexer.events.model import Tier
+from indexer.kernel import xxh3
+from indexer.kernel.packed import hashes_in
+from indexer.keys.prompt import Prompt
+from indexer.pools.master import PoolMaster
+from router.core.errors import BadInput, Unavailable, quoted
+from router.fleet.fleet import Fleet
+from router.fleet.model import Model
+from router.fleet.worker import Target
+from router.load.speed import TOKEN_SECONDS, prefill_work
+from router.policy.balanced import balanced
+from router.policy.context import Costs, Policy, RoutingContext
+from router.policy.decision import Decision, Question
+from router.policy.eviction import rate_evictions
+from router.policy.simple import least_loaded, overlap, round_robin
+
+POLICIES: Mapping[str, Policy] = {
+    "balanced": balanced,
+    "overlap": overlap,
+    "round-robin": round_robin,
+    "least-loaded": least_loaded,
+}
+_NOTHING_HELD: Mapping[Target, float] = {}
+_NO_POOLS: Mapping[PoolMaster | None, int] = {}
+_TAIL_BYTES = 64
+_BLIND_REASONS: Mapping[Policy, str] = {round_robin: "round_robin", least_loaded: "least_loaded"}
+
+
+class Chooser:
+    def __init__(
+        self, fleet: Fleet, default: str, policies: Mapping[str, Policy] = POLICIES
+    ) -> None:
+        self.fleet, self._default, self._policies = fleet, default, policies
+
+    def decide(
+        self,
+        question: Question,
+        now: float,
+        *,
+        explain: bool = False,
+        held_seconds: Mapping[Target, float] = _NOTHING_HELD,
+    ) -> Decision:
+        policy = self._policies.get(question.policy or self._default)
+        if policy is None:
+            raise BadInput(
+                "unknown_policy",
+                f"{quoted(question.policy or '')} is no policy. Use {', '.join(self._policies)}.",
+            )
+        model, prompt = self.fleet.model(question.model), question.prompt
+        pooled = _NO_POOLS
+        if model.pools:
+            pooled = {master: master.pool.tokens(prompt, now) for master in model.pools}
+        context = RoutingContext(
+            prompt, now, model.traffic, model.matcher.match(prompt), pooled, held_seconds
+        )
+        servers = _eligible(model.servers, question)
+        if not servers:
+            raise _no_worker(model, question)
+        if question.bound_to and servers[0].worker.id == question.bound_to:
+            return _choose(model, policy, context, servers, explain, "previous_response")
+        if model.prefillers and question.may_split:
+            prefillers = _eligible(model.prefillers, question)
+            if split := _split(model, policy, context, servers, prefillers, explain):
+                return split
+        if model.shortlist and policy is balanced and servers is model.servers:
+            likely = model.shortlist.pick(context.matches, now, _name_of(prompt))
+            decision = _choose(model, policy, context, likely, False, turn=0)
+            if explain:  # every candidate's costs, beside the answer that a plain question gets
+                decision.costs = {}
+                policy(context, servers, decision.costs)
+            return decision
+        return _choose(model, policy, context, servers, explain)
+
+    def refresh(self, now: float, elapsed: float) -> None:
+        """What changes too slowly to work out for each decision."""
+        for name in {worker.model for worker in self.fleet.workers.values() if worker.model}:
+            model = self.fleet.model(name)
+            rate_evictions(model.targets, model.traffic, now)
+            for worker in model.workers:
+                worker.speed.fade(model.traffic.pace, elapsed)
+            for target in model.targets:
+                target.load.expire_gauges(now)
+
+
+def _eligible(targets: Sequence[Target], question: Question) -> Sequence[Target]:
+    if targets and (question.exclude or question.needs_url):
+        usable = [
+            target
+            for target in targets
+            if target.worker.id not in question.exclude
+            and (target.worker.spec.url or not question.needs_url)
+        ]
+        targets = targets if len(usable) == len(targets) else usable
+    if question.bound_to:
+        return [target for target in targets if target.worker.id == question.bound_to] or targets
+    return targets
+
+
+def _no_worker(model: Model, question: Question) -> Unavailable:
+    def why(target: Target) -> str:
+        worker = target.worker
+        if worker.id in question.exclude:
+            return "excluded"
+        if worker.state != "ready":
+            return worker.state
+        return "only for prefill" if worker.spec.role == "prefill" else "without a url"
+
+    states = {target.worker.id: why(target) for target in model.targets[:10]}
+    listed = "; ".join(f"{id} is {state}" for id, state in states.items())
+    return Unavailable("no_worker", f"No worker can serve {quoted(model.name)} now: {listed}.")
+
+
+def _choose(
+    model: Model,
+    policy: Policy,
+    context: RoutingContext,
+    targets: Sequence[Target],
+    explain: bool,
+    reason: str | None = None,
+    turn: int | None = None,
+) -> Decision:
+    """`turn` says which target comes first, and so wins a tie."""
+    _find_best(model, context, targets)
+    prompt = context.prompt
+    if turn is None:
+        # A question that is wholly cached adds no load, and should get the same answer again.
+        repeats = context.is_cached and policy not in _BLIND_REASONS
+        turn = _name_of(prompt) + context.best_key if repeats else model.traffic.turn
+    if turn := turn % len(targets):
+        targets = [*targets[turn:], *targets[:turn]]
+    costs: Costs | None = {} if explain else None
+    target = policy(context, targets, costs)
+    cached, loading = context.reach(target)
+    return Decision(
+        model.name,
+        target,
+        context,
+        cached,
+        prefill_work(cached, prompt.length) + loading * TOKEN_SECONDS,
+        reason or _BLIND_REASONS.get(policy) or _reason(context, target, cached),
+        target.worker in model.pinned,
+        target.index.revision,
+        costs,
+    )
+
+
+def _name_of(prompt: Prompt) -> int:
+    """The same on every replica, unlike `hash`."""
+    return xxh3(prompt.tokens[-_TAIL_BYTES:], prompt.length)
+
+
+def _find_best(model: Model, context: RoutingContext, targets: Sequence[Target]) -> None:
+    confirmed, best, matches = 0, 0, context.matches
+    for target in targets if matches else ():
+        _, _, any_tier, expected = matches.get(target.index.id, NO_MATCH)
+        if any_tier > confirmed:
+            confirmed = any_tier
+        if expected > best:
+            best = expected
+    if pooled := context.pooled:
+        confirmed = max(confirmed, *(pooled.get(target.worker.pool, 0) for target in targets))
+    context.best_is_predicted = best > confirmed
+    best = best if best > confirmed else confirmed
+    context.best_tokens, context.is_cached = best, False
+    if best:
+        prompt, block_size = context.prompt, model.shape.block_size
+        keys = hashes_in(prompt.keys(model.shape))
+        last = min(best // block_size, len(keys)) - 1
+        context.best_key = keys[last] if last >= 0 else 0
+        context.is_cached = best > prompt.reusable - block_size
+
+
+def _reason(context: RoutingContext, target: Target, cached: int) -> str:
+    prompt = context.prompt
+    if cached < context.best_tokens:
+        return "load"
+    if not cached:
+        return "short_prompt" if prompt.reusable < target.index.shape.block_size else "no_overlap"
+    if cached <= context.matches.get(target.index.id, NO_MATCH)[Tier.DISK]:
+        return "cache_hit"
+    if cached <= context.pooled.get(target.worker.pool, 0):
+        return "pool_hit"
+    return "predicted" if prompt.exact else "text_prefix"
+
+
+def _split(
+    model: Model,
+    policy: Policy,
+    context: RoutingContext,
+    servers: Sequence[Target],
+    prefillers: Sequence[Target],
+    explain: bool,
+) -> Decision | None:
+    """Prefill by cache and decode by load, unless a decoder already holds most of the prompt."""
+    if not prefillers:
+        return None
+    length = context.prompt.length
+    if any(2 * context.reach(target)[0] > length for target in servers):
+        # The policy must agree, or one decoder with the system prompt would get everything.
+        alone = _choose(model, policy, context, servers, explain)
+        if 2 * alone.overlap_tokens > length:
+            return alone
+    # A copy, because the two legs have different best prefixes.
+    decoding = replace(context)
+    prefill = _choose(model, policy, context, prefillers, explain)
+    turn = _name_of(context.prompt) if context.is_cached else None
+    decode = _choose(model, least_loaded, decoding, servers, explain, "split", turn)
+    if decode.target.worker.spec.role != "decode":
+        return None
+    decode.context, decode.work, decode.prefill = context, 0.0, prefill
+    return decode

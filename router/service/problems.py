@@ -1,0 +1,37 @@
+"""What is wrong with the router itself, rather than with one worker."""
+
+from collections.abc import Iterator
+
+from router.service.service import Service
+from router.telemetry.problems import Problem
+
+_MOST_OF_A_KIND = 10
+
+
+def router_problems(service: Service) -> Iterator[Problem]:
+    if not service.fleet.workers:
+        yield Problem("no_workers", "There are no workers. Give --worker URL, or POST /v1/workers.")
+    if service.replica and service.replica.link.error:
+        yield Problem(
+            "redis_down",
+            f"{service.replica.link.error}. Routing goes on, but changes are refused and other "
+            "replicas' load is unseen. Check --redis-url.",
+        )
+    if service.folder and service.folder.error:
+        yield Problem("state_dir_failed", f"State cannot be saved in {service.folder.error}.")
+    for store in service.stores:
+        for note in store.set_aside_notes[:_MOST_OF_A_KIND]:
+            yield Problem("record_unreadable", note)
+    for note in list(service.registry.refused.values())[:_MOST_OF_A_KIND]:
+        yield Problem("worker_left_out", note)
+    for discovery in service.discoveries:
+        if discovery.error:
+            yield Problem("discovery_problem", discovery.error)
+    if (slot := service.prompts.reader.given_slot) and slot.error:
+        yield Problem(
+            "tokenizer_failed",
+            f"--tokenizer {slot.name} cannot be loaded: {slot.error}. "
+            "Name a hub model or a folder with tokenizer.json; a gated model needs HF_TOKEN.",
+        )
+    if service.recorder and service.recorder.error:
+        yield Problem("record_failed", f"--record cannot write: {service.recorder.error}.")

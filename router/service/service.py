@@ -1,0 +1,185 @@
+"""The router's parts, built once and wired together, and their start and stop."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from indexer.blocks.index import BYTES_PER_BLOCK, Index
+from indexer.events.model import Batch, Outcome
+from indexer.ingest.stream import TooManyRanks
+from indexer.ingest.subscriber import new_context
+from router.config.options import RouterOptions
+from router.core.errors import BadInput
+from router.core.machine import memory_bytes
+from router.core.tasks import Tasks, repeat
+from router.fleet.client import new_http_session
+from router.fleet.fleet import Fleet
+from router.fleet.spec import WorkerSpec
+from router.fleet.worker import Worker
+from router.membership.discovery import Found, discoveries
+from router.membership.monitor import MonitorDependencies
+from router.membership.registry import WorkerRegistry
+from router.membership.supervisor import Supervisor
+from router.prefixes.catalog import Catalog
+from router.prefixes.warmer import PAUSE_SECONDS, Warmer
+from router.prompts.reader import PromptReader
+from router.prompts.request import Prompts
+from router.responses.homes import ResponseHomes
+from router.scheduling.chooser import Chooser
+from router.scheduling.dispatch import Dispatcher
+from router.scheduling.ledger import Ledger
+from router.service.housekeeping import TICK_SECONDS, Housekeeping
+from router.state.folder import Folder
+from router.state.records import Records, StoreDown
+from router.state.snapshots import Snapshots
+from router.telemetry.history import HISTORY_STEP_SECONDS, DecisionHistory
+from router.telemetry.recorder import Recorder
+
+if TYPE_CHECKING:
+    from router.replicas.replica import Replica
+
+log = logging.getLogger(__name__)
+_POLL_SECONDS = 0.02
+_LAST_SAVE_SECONDS = 20.0
+
+
+class Service:
+    """Build it on the running event loop, call `start`, and in the end `close`."""
+
+    def __init__(
+        self, options: RouterOptions, vet: Callable[[WorkerSpec], None] = lambda _: None
+    ) -> None:
+        self.options, self.ready = options, False
+        self.discoveries = discoveries(options)
+        self.index = Index(options.max_blocks or memory_bytes() // 2 // BYTES_PER_BLOCK)
+        self.fleet = Fleet(self.index, options.max_ranks)
+        self.ledger, self.history = Ledger(self.fleet, options), DecisionHistory(self.fleet)
+        self.homes = ResponseHomes()
+        self.replica = self._join_replicas()
+        self.recorder = Recorder(options.record) if options.record else None
+        self.folder = Folder(options.state_dir) if options.state_dir else None
+        self.stores = [s for s in (self.replica and self.replica.store, self.folder) if s]
+        self.records, self.snapshots = Records(self.stores), Snapshots(self.fleet, self.stores)
+
+        chooser = Chooser(self.fleet, options.policy)
+        self.dispatcher = Dispatcher(chooser, self.ledger, self.history, options)
+        self.prompts = Prompts(PromptReader(self.fleet, options), options.max_prompt_tokens)
+        self.catalog = Catalog(self.records)
+        self.warmer = Warmer(
+            self.fleet, self.catalog, self.prompts, self.ledger, options, self._may_warm
+        )
+        self.http, self._zmq, self._tasks = new_http_session(), new_context(), Tasks()
+        dependencies = MonitorDependencies(
+            self.fleet,
+            options,
+            self._zmq,
+            self.snapshots.restore,
+            self._on_join,
+            self.warmer.worker_down,
+        )
+        self.supervisor = Supervisor(dependencies, self.http, self.snapshots.retire)
+        self.registry = WorkerRegistry(self.supervisor, self.records, vet)
+        self._housekeeping = Housekeeping(
+            chooser, self.ledger, self.dispatcher.queue, self.prompts.reader, self.warmer
+        )
+        self._unheard = {discovery.name for discovery in self.discoveries}
+
+    async def start(self) -> None:
+        """Returns with the stored workers known. `ready` follows when they have caught up."""
+        options, start = self.options, self._tasks.start
+        await self.records.refresh()
+        self.registry.publish("settings", [Found(spec, "") for spec in options.workers])
+        for discovery in self.discoveries:
+            start(repeat(partial(discovery.run, partial(self._publish, discovery.name)), 1.0))
+        if self.replica:
+            self.replica.start(self.records, self.supervisor.is_restored, self.snapshots.due.set)
+        if self.recorder:
+            start(repeat(self.recorder.flush, 0.25))
+        if self.stores:
+            pace = options.snapshot_seconds, options.snapshot_bytes_per_second
+            start(repeat(partial(self.snapshots.save_when_due, *pace), 0))
+        start(repeat(self._housekeeping.tick, TICK_SECONDS))
+        start(repeat(self._each_step, HISTORY_STEP_SECONDS))
+        start(repeat(self.warmer.step, PAUSE_SECONDS))
+        start(self._become_ready())
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        self.dispatcher.close()
+        self.supervisor.close()
+        if self.replica:
+            await self.replica.stop()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_SAVE_SECONDS):
+                await self.snapshots.save(None)
+        for part in (self.replica, self.recorder, self.prompts.reader, self.http):
+            if part:
+                await part.close()
+        if self.folder:
+            self.folder.close()
+        self._zmq.destroy(0)
+
+    async def push(self, id: str, batch: Batch, seq: int | None, epoch: str | None) -> Outcome:
+        while not self.supervisor.is_restored(worker := await self.registry.find(id)):
+            await self.supervisor.monitor(worker).restored.wait()
+        try:
+            if self.replica:
+                return await self.replica.push(worker, batch, seq, epoch)
+            stream, now = worker.streams.get(batch.rank or 0), time.monotonic()
+            if stream.has_applied(seq, epoch, now):
+                return stream.note_repeat()
+            return stream.push(batch, seq, epoch, now)
+        except TooManyRanks as error:
+            raise BadInput("too_many_ranks", str(error)) from None
+
+    def _join_replicas(self) -> "Replica | None":
+        if self.options.redis_url is None:
+            return None
+        from router.replicas.replica import Replica  # a lone router need not load the client
+
+        url = self.options.redis_url.get_secret_value()
+        return Replica(url, self.options.redis_prefix, self.fleet, self.ledger, self.homes)
+
+    def _publish(self, source: str, found: list[Found]) -> None:
+        self.registry.publish(source, found)
+        self._unheard.discard(source)
+
+    def _on_join(self, worker: Worker) -> None:
+        self.prompts.reader.worker_joined(worker)
+        self.warmer.worker_joined(worker)
+
+    def _may_warm(self, worker: Worker) -> bool:
+        leads = self.replica is None or self.replica.link.leads
+        # Held requests are waiting for exactly such a newcomer.
+        return self.ready and leads and (worker.warming or not self.dispatcher.queue.size)
+
+    async def _each_step(self) -> None:
+        self.history.advance()
+        if not self.replica:  # which syncs more often
+            await self.records.refresh()
+
+    async def _become_ready(self) -> None:
+        try:
+            async with asyncio.timeout(self.options.startup_seconds):
+                while not self._has_caught_up():
+                    await asyncio.sleep(_POLL_SECONDS)
+                if self.replica and not self.replica.link.error:
+                    with suppress(StoreDown):
+                        await self.replica.channel.subscribed.wait()
+                        await self.replica.catch_up()
+        except TimeoutError:
+            log.warning("Ready after startup_seconds, although not every worker has caught up")
+        self.ready = True
+
+    def _has_caught_up(self) -> bool:
+        slot = self.prompts.reader.given_slot
+        return (
+            (slot is None or slot.loading.done())
+            and not self._unheard
+            and all(monitor.tried.is_set() for monitor in self.supervisor.monitors.values())
+            and not any(f.catching_up for w in self.fleet.workers.values() for f in w.followers)
+        )

@@ -1,0 +1,1 @@
+"""What the router did: decision history, workers' problems and recorded traces."""

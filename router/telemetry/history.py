@@ -1,0 +1,117 @@
+"""Totals and samples of decisions, for the metrics and the dashboard."""
+
+import time
+from bisect import bisect_left
+from collections import Counter, deque
+from collections.abc import Sequence
+from itertools import repeat
+from operator import attrgetter
+from typing import Any
+
+from router.fleet.fleet import Fleet
+from router.fleet.worker import Worker
+from router.policy.decision import Decision
+from router.telemetry.popular import PopularPrefixes
+
+HISTORY_STEP_SECONDS = 2.0
+_HISTORY_POINTS = 450
+_LATEST_DECISIONS = 30
+_SHOWN_CANDIDATES = 8
+_SAMPLE_SECONDS_PER_CANDIDATE = 0.005
+_SAMPLE_BURST_SECONDS = 1.0
+_HISTORY_COLUMNS = {
+    "requests": "routed",
+    "prompt_tokens": "routed_prompt_tokens",
+    "predicted_tokens": "routed_overlap_tokens",
+    "checked_requests": "checked",
+    "checked_prompt_tokens": "checked_prompt_tokens",
+    "checked_predicted_tokens": "checked_predicted_tokens",
+    "actual_tokens": "actual_tokens",
+    "engine_queried_tokens": "engine_queried_tokens",
+    "engine_hit_tokens": "engine_hit_tokens",
+}
+_read_columns = attrgetter(*_HISTORY_COLUMNS.values())
+
+
+class Histogram:
+    """prometheus_client's takes a lock and ten times as long, on the hottest path."""
+
+    def __init__(self, *bounds: float) -> None:
+        self.bounds: Sequence[float] = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.sum += value
+
+
+class DecisionHistory:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self.reasons: Counter[str] = Counter()
+        self.decision_seconds = Histogram(1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 1e-3, 2.5e-3, 0.01, 0.1)
+        self.first_token_seconds = Histogram(0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+        self.latest: deque[dict[str, Any]] = deque(maxlen=_LATEST_DECISIONS)
+        self.popular = PopularPrefixes(fleet)
+        self.points: deque[dict[str, float]] = deque(maxlen=_HISTORY_POINTS)
+        self.next_sample_at = 0.0
+        """Costs take time to write down, so under load only some decisions are asked for them."""
+        self._last_by_worker: dict[Worker, tuple[float, ...]] = {}
+
+    def note(self, decision: Decision, now: float) -> None:
+        leg = decision.prefill or decision
+        self.reasons[decision.reason] += 1
+        counts = leg.target.worker.accuracy
+        counts.routed += 1
+        counts.routed_prompt_tokens += decision.context.prompt.length
+        counts.routed_overlap_tokens += leg.overlap_tokens
+        if now >= self.next_sample_at:
+            cost = _SAMPLE_SECONDS_PER_CANDIDATE * max(_SHOWN_CANDIDATES, len(leg.costs or ()))
+            self.next_sample_at = max(self.next_sample_at, now - _SAMPLE_BURST_SECONDS) + cost
+            self.latest.append(_summary(decision))
+            self.popular.note(decision, now)
+
+    def advance(self) -> None:
+        """Close one step of the history."""
+        step, before = dict.fromkeys(_HISTORY_COLUMNS, 0.0), self._last_by_worker
+        self._last_by_worker = {}
+        for worker in self._fleet.workers.values():
+            totals = self._last_by_worker[worker] = _read_columns(worker.accuracy)
+            for column, total, old in zip(
+                step, totals, before.get(worker, repeat(0)), strict=False
+            ):
+                step[column] += total - old
+        self.points.append({"at": time.time(), **step})
+
+
+def candidates_of(decision: Decision) -> list[dict[str, Any]]:
+    """The chosen one first, then the cheapest."""
+    ranked = sorted(
+        (decision.costs or {}).items(),
+        key=lambda item: (item[0] is not decision.target, item[1].get("total", 0.0)),
+    )
+    return [
+        {
+            "worker": target.worker.id,
+            "dp_rank": target.rank,
+            "overlap_tokens": decision.context.reach(target)[0],
+            "costs": costs,
+        }
+        for target, costs in ranked
+    ]
+
+
+def _summary(decision: Decision) -> dict[str, Any]:
+    leg = decision.prefill or decision
+    return {
+        "at": time.time(),
+        "model": decision.model,
+        "worker": decision.target.worker.id,
+        "dp_rank": decision.target.rank,
+        "prefill": leg.target.worker.id if decision.prefill else None,
+        "prompt_tokens": decision.context.prompt.length,
+        "overlap_tokens": leg.overlap_tokens,
+        "reason": decision.reason,
+        "candidates": candidates_of(leg)[:_SHOWN_CANDIDATES],
+    }

@@ -1,0 +1,158 @@
+import asyncio
+
+import pytest
+
+from router.core.errors import CannotStart
+from tests.support.engines import CHAT
+from tests.support.events import stored_prompt
+
+QUESTION = {"model": "m", "token_ids": [1]}
+OPEN = [
+    ("GET", path, None)
+    for path in ("/healthz", "/readyz", "/metrics", "/docs", "/openapi.json", "/", "/health")
+]
+API = [
+    ("POST", "/v1/route", QUESTION),
+    ("POST", "/v1/overlap", QUESTION),
+    ("DELETE", "/v1/reservations/x", None),
+    ("GET", "/v1/models", None),
+    *(
+        ("POST", path, {})
+        for path in (CHAT, "/v1/completions", "/v1/responses", "/v1/messages", "/v1/embeddings")
+    ),
+    ("POST", "/query", {}),
+    ("POST", "/query_by_hash", {}),
+]
+INGEST = [("POST", "/v1/workers/a/events", [0, []])]
+ADMIN = [
+    ("POST", "/v1/route", QUESTION | {"explain": True}),
+    ("GET", "/v1/workers", None),
+    ("POST", "/v1/workers", {}),
+    *((method, "/v1/workers/x/events", None) for method in ("GET", "PUT", "DELETE")),
+    ("GET", "/v1/prefixes", None),
+    ("GET", "/dashboard/data", None),
+    ("GET", "/workers", None),
+    ("POST", "/register", {}),
+    ("POST", "/unregister", {}),
+]
+
+
+async def opened_by(router, key, headers=None):
+    """The groups of routes that let this key in; each group must answer as one."""
+    groups = []
+    for name, calls in {"open": OPEN, "api": API, "ingest": INGEST, "admin": ADMIN}.items():
+        replies = [await router.call(*call, headers, key=key) for call in calls]
+        (refused,) = {reply.status in (401, 403) for reply in replies}
+        groups += [] if refused else [name]
+    return groups
+
+
+async def test_each_key_opens_its_own_routes(start_router):
+    router = await start_router(api_key="api", ingest_key="ingest", admin_key="admin")
+    assert await opened_by(router, None) == await opened_by(router, "admi") == ["open"]
+    assert await opened_by(router, "api") == ["open", "api"]
+    assert await opened_by(router, None, {"x-api-key": "api"}) == ["open", "api"]
+    assert await opened_by(router, "ingest") == ["open", "ingest"]
+    assert await opened_by(router, "admin") == ["open", "api", "ingest", "admin"]
+    assert (await router.get("/v1/workers", key=None)).status == 401
+    assert (await router.get("/v1/workers", key="api")).status == 403
+
+
+async def test_probes_answer_head_requests(router):
+    assert [(await router.call("HEAD", path)).status for path in ("/healthz", "/readyz")] == [
+        200,
+        200,
+    ]
+
+
+async def test_without_an_ingest_key_pushes_need_the_admin_key(start_router):
+    assert await opened_by(await start_router(admin_key="admin"), None) == ["open", "api"]
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"origin": "http://elsewhere.test"},
+        {"origin": "null"},
+        {"host": "elsewhere.test"},
+        {"sec-fetch-site": "cross-site"},
+    ],
+    ids=str,
+)
+async def test_on_loopback_admin_is_open_but_not_to_other_pages(router, headers):
+    assert "admin" in await opened_by(router, None, {"origin": router.url})
+    assert await opened_by(router, None, headers) == ["open", "api"]
+
+
+async def test_off_loopback_admin_is_closed_without_its_key(start_router):
+    router = await start_router(host="0.0.0.0")
+    assert await opened_by(router, None) == ["open", "api"]
+    assert "--admin-key" in (await router.get("/v1/workers")).message
+
+
+async def test_off_loopback_a_workers_key_needs_an_api_key(start_router):
+    keyed = {"url": "http://127.0.0.1:1", "api_key": "k"}
+    with pytest.raises(CannotStart, match="--api-key"):
+        await start_router(host="0.0.0.0", worker_key="k")
+    with pytest.raises(CannotStart, match="--api-key"):
+        await start_router(keyed, host="0.0.0.0")
+    router = await start_router(host="0.0.0.0", admin_key="admin")
+    assert "--api-key" in (await router.post("/v1/workers", keyed)).message
+
+
+async def test_the_routers_keys_stay_with_it_and_others_go_on(start_router, start_worker):
+    worker = await start_worker()
+    router = await start_router(worker, admin_key="admin")
+    for key in ("admin", "the-engines-own"):
+        await router.post(CHAT, {"model": "demo", "messages": []}, key=key)
+    assert [seen.headers.get("authorization") for seen in worker.sent_to(CHAT)] == [
+        None,
+        "Bearer the-engines-own",
+    ]
+
+
+@pytest.mark.parametrize(
+    "path", ["/reset_prefix_cache", "/v1/load_lora_adapter", "/tokenize", CHAT + "/render"]
+)
+async def test_only_inference_routes_are_forwarded(start_router, start_worker, path):
+    worker = await start_worker()
+    reply = await (await start_router(worker)).post(path, {"model": "demo"})
+    assert (reply.status, "/docs" in reply.message, worker.sent_to(path)) == (404, True, [])
+
+
+@pytest.mark.parametrize("path", ["/v1/route", "/v1/workers", "/v1/workers/a/events", CHAT])
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"content-length: 1000000\r\n\r\n",
+        b"transfer-encoding: chunked\r\n\r\n800\r\n" + b" " * 2048 + b"\r\n",
+    ],
+    ids=["declared", "chunked"],
+)
+async def test_size_is_refused_before_the_body_has_ended(start_router, path, start):
+    router = await start_router(max_body_bytes=1000)
+    reader, writer = await asyncio.open_connection("127.0.0.1", router.url.rpartition(":")[2])
+    writer.write(f"POST {path} HTTP/1.1\r\nhost: localhost\r\n".encode() + start)
+    async with asyncio.timeout(30):
+        assert b" 413 " in await reader.readuntil(b"max_body_bytes")
+    writer.close()
+
+
+async def test_prompts_and_ranks_have_limits(start_router):
+    router = await start_router(max_prompt_tokens=10, max_ranks=2)
+    await router.add("a")
+    too_long = await router.post("/v1/route", {"model": "m", "token_ids": list(range(11))})
+    assert (too_long.status, "max_prompt_tokens" in too_long.message) == (413, True)
+    await router.add("b")
+    assert "max_ranks" in (await router.post("/v1/workers", {"id": "c", "model": "m"})).message
+    assert "max_ranks" in (await router.post("/v1/workers/a/events", [0, [], 1])).message
+
+
+async def test_a_flood_is_shed_and_reported_without_harming_others(start_router):
+    router = await start_router(max_blocks=100)
+    for id, blocks in [("quiet", 10), ("flood", 200)]:
+        await router.add(id)
+        await router.push(id, stored_prompt(range(16 * blocks)))
+    assert await router.overlap(range(200)) == {"quiet": 160, "flood": 0}
+    assert "max_blocks" in (await router.problems("flood"))["index_full"]
+    assert await router.metric("shed_blocks_total") == 200

@@ -2,13 +2,16 @@
 
 import asyncio
 import random
+import threading
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import pytest
+import zmq
 
 from tests.chaos.world import BLOCK, Publishing, Pushing, Truth, conversations, until_exact
 from tests.support.events import batch
-from tests.support.router import eventually
+from tests.support.router import eventually, until_passes
 
 pytestmark = pytest.mark.slow
 FAULTS = ["none", "restart a worker", "kill a router", "kill redis", "empty redis"]
@@ -68,7 +71,7 @@ async def until_pushes_applied(router, pushing, routers, prompts):
             found = await router.overlap(prompt)
             assert [found[w.id] for w in pushing] == [w.holds(prompt) for w in pushing]
 
-    await eventually(check)
+    await until_passes(check)
 
 
 async def test_a_lone_router_is_exact_again_after_sigkill(start_process, start_publisher, tmp_path):
@@ -158,21 +161,42 @@ async def test_a_dead_replicas_load_expires(start_process, redis_server):
 async def test_a_flooding_worker_starves_neither_another_nor_requests(
     start_process, start_publisher
 ):
-    router, flood, quiet = (
-        await start_process(),
-        start_publisher(),
-        Publishing("quiet", start_publisher()),
-    )
-    await router.add("flood", events=flood.endpoint)
+    router = await start_process()
+    quiet = Publishing("quiet", start_publisher())
     await router.add("quiet", **quiet.fields)
-    await eventually(flood.subscribed.is_set)
     # Each event is of another group than the last, so none can be merged and each costs time.
     heavy = batch(
         *({"type": "BlockRemoved", "block_hashes": [n], "group_idx": n % 2} for n in range(2000))
     )
-    for _ in range(1500):
-        flood.publish_payload(heavy)
     prompt = list(range(100))
-    await router.until_applied("quiet", quiet.publisher.publish(*quiet.serve(prompt)))
-    assert (await router.route(prompt))["worker"] == "quiet"
-    assert 0 < (await router.worker("flood"))["ranks"]["0"]["last_seq"] < flood.last_seq
+    with flooding(heavy) as endpoint:
+        await router.add("flood", events=endpoint)
+        await eventually(lambda: router.metric("events_applied_total", worker="flood"))
+        await router.until_applied("quiet", quiet.publisher.publish(*quiet.serve(prompt)))
+        assert (await router.route(prompt))["worker"] == "quiet"
+
+
+@contextmanager
+def flooding(payload):
+    """Keeps a subscriber's queue full until the block ends, so it can never finish the flood."""
+    stop = threading.Event()
+
+    def publish():
+        seq = 0
+        while not stop.is_set():
+            with suppress(zmq.Again):
+                socket.send_multipart([b"", seq.to_bytes(8, "big"), payload])
+                seq += 1
+
+    with zmq.Context() as context, context.socket(zmq.XPUB) as socket:
+        socket.linger = 0
+        socket.xpub_nodrop = True
+        socket.sndtimeo = 100
+        port = socket.bind_to_random_port("tcp://127.0.0.1")
+        thread = threading.Thread(target=publish)
+        thread.start()
+        try:
+            yield f"tcp://127.0.0.1:{port}"
+        finally:
+            stop.set()
+            thread.join()

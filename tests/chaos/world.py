@@ -4,7 +4,7 @@ import random
 
 from router.simulation.cache import PrefixCache
 from tests.support.events import batch, chain_hashes, removed, stored_prompt
-from tests.support.router import eventually
+from tests.support.router import until_passes
 
 BLOCK = 16
 
@@ -101,4 +101,4 @@ async def until_exact(router, workers, prompts):
         for prompt in prompts:
             assert await router.overlap(prompt) == {w.id: w.holds(prompt) for w in workers}
 
-    await eventually(check)
+    await until_passes(check)

@@ -17,7 +17,8 @@ import urllib.request
 import yaml
 
 from tests.cluster.relay import Relay
-from tests.support.cluster import PATIENCE_SECONDS, free_port, process, wait_for_start
+from tests.support.cluster import PATIENCE_SECONDS, process, wait_for_start
+from tests.support.router import free_port
 from tests.support.tools import need
 
 _KVROUTER = """

@@ -5,7 +5,6 @@ import contextlib
 import json
 import os
 import secrets
-import socket
 import ssl
 import subprocess
 import time
@@ -14,15 +13,11 @@ import urllib.request
 
 import yaml
 
+from tests.support.router import free_port
 from tests.support.tools import ROOT, need
 
 CHART = ROOT / "charts" / "kvrouter"
 PATIENCE_SECONDS = 60
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def wait_for(condition, explain=lambda: ""):

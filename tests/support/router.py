@@ -21,19 +21,35 @@ COMMAND = [sys.executable, "-m", "api"]
 PATIENCE_SECONDS = 30
 
 
-async def eventually(check, seconds=PATIENCE_SECONDS):
-    """Retry until `check` returns something true, or None having asserted; give that back."""
+async def eventually(condition, seconds=PATIENCE_SECONDS):
+    """Retry until `condition` returns something true, and give that back. None is false."""
+
+    async def is_true():
+        result = await _called(condition)
+        assert result, f"the condition stayed {result!r} (one that asserts needs `until_passes`)"
+        return result
+
+    return await until_passes(is_true, seconds)
+
+
+async def until_passes(assertions, seconds=PATIENCE_SECONDS):
+    """Retry until `assertions` raises no AssertionError, and give back what it returns."""
     deadline = time.monotonic() + seconds
     while True:
         try:
-            result = check()
-            result = await result if inspect.isawaitable(result) else result
-            assert result or result is None, f"the condition stayed {result!r}"
+            result = await _called(assertions)
+            if result is False:
+                raise TypeError("a condition needs `eventually`")
             return result
         except (AssertionError, aiohttp.ClientError):
             if time.monotonic() > deadline:
                 raise
         await asyncio.sleep(0.02)
+
+
+async def _called(function):
+    result = function()
+    return await result if inspect.isawaitable(result) else result
 
 
 def free_port():
@@ -160,7 +176,7 @@ class Client:
         async def check():
             assert await read() == expected
 
-        await eventually(check)
+        await until_passes(check)
 
     async def until_problem(self, id, code):
         async def check():
@@ -168,7 +184,7 @@ class Client:
             assert code in problems
             return problems[code]
 
-        return await eventually(check)
+        return await until_passes(check)
 
     async def until_applied(self, id, seq, rank=0):
         async def read():

@@ -3,7 +3,7 @@ import hashlib
 from aiohttp import web
 
 from tests.support.events import removed, stored
-from tests.support.router import eventually, free_port
+from tests.support.router import free_port, until_passes
 
 PROMPT = list(range(100))
 HASHES = [hashlib.sha256(bytes([n])).digest() for n in range(6)]
@@ -36,7 +36,7 @@ async def test_a_pool_helps_every_attached_worker_as_far_as_all_ranks_hold_it(ro
             "apart": ({"gpu": 0}, None),
         }
 
-    await eventually(check)
+    await until_passes(check)
     answered = await router.route(PROMPT, explain=True)
     assert [candidate["worker"] for candidate in answered["candidates"]] == ["a", "b", "apart"]
     assert (answered["reason"], answered["overlap_tokens"]) == ("pool_hit", 64)

@@ -5,7 +5,7 @@ import pytest
 from api.commands.demo.engine import tokens_of
 from tests.support.engines import CHAT, COMPLETIONS, answer, hang, without_events, words
 from tests.support.events import cleared
-from tests.support.router import eventually
+from tests.support.router import eventually, until_passes
 
 PREFIX = {"id": "rules", "model": "demo", "prompt": words(100), "copies": 2}
 
@@ -91,7 +91,7 @@ async def test_an_engine_without_events_is_warmed_and_a_failure_is_shown(
     async def shows_failure():
         assert "answered 400" in str((await router.ok("GET", "/v1/prefixes/rules"))["problems"])
 
-    await eventually(shows_failure)
+    await until_passes(shows_failure)
 
 
 async def test_one_replica_warms_and_the_prefix_outlives_it(

@@ -17,6 +17,7 @@ from indexer.ingest.subscriber import BadEndpoint, new_context
 from tests.indexer.rig import Rig, text, until
 from tests.support.events import batch, removed, removed_prompt, stored_prompt
 from tests.support.publisher import Publisher
+from tests.support.router import free_port
 
 A, B, C = text(1, 64), text(2, 64), text(3, 64)
 MAX_BYTES = 1 << 20
@@ -82,11 +83,6 @@ async def bench(monkeypatch):
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(replay, "STALL_SECONDS", 0.7)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
 
 
 @pytest.mark.parametrize("topic", [b"", b"kv@10.0.0.1@model"])

@@ -8,7 +8,7 @@ from router.core.errors import CannotStart
 from tests.support.engines import answer, without_events, words
 from tests.support.events import removed_prompt, stored_prompt
 from tests.support.redis_server import RedisServer
-from tests.support.router import eventually, free_port
+from tests.support.router import eventually, free_port, until_passes
 from tests.support.tools import need
 
 PROMPT = list(range(70_000, 70_100))
@@ -136,7 +136,7 @@ async def test_affinity_and_responses_follow_a_conversation_across_replicas(
         answered = await second.ok("POST", "/v1/route", body)
         assert (answered["worker"], answered["reason"]) == (home, "text_prefix")
 
-    await eventually(second_knows)
+    await until_passes(second_knows)
     continued = await second.post(
         "/v1/responses", {"model": "demo", "input": "on", "previous_response_id": "resp_1"}
     )

@@ -38,6 +38,7 @@ class RouterOptions(BaseModel):
     record: Path | None = Field(None, description="Append a trace of the traffic to this file.")
 
     discover_pods: str | None = Field(None, description="Follow Pods with this label selector.")
+    discover_pool: str | None = Field(None, description="Follow this InferencePool's Pods.")
     discover_namespace: str | None = Field(None, description="Default: the router's own.")
     discover_port: int = Field(8000, ge=1, le=65535, description="Discovered Pods' HTTP port.")
     discover_events_port: int | None = Field(

@@ -12,11 +12,13 @@ __all__ = ["Discovery", "Found", "discoveries"]
 def discoveries(options: RouterOptions) -> list[Discovery]:
     """Raises `CannotStart` for a set-up that cannot work."""
     sources: list[Discovery] = []
-    if options.discover_pods is not None:
+    if options.discover_pods is not None or options.discover_pool is not None:
         sources.append(PodDiscovery(options))
     elif options.discover_namespace or options.kubeconfig:
         flag = "--discover-namespace" if options.discover_namespace else "--kubeconfig"
-        raise CannotStart(f"{flag} needs --discover-pods, such as --discover-pods app=vllm.")
+        raise CannotStart(
+            f"{flag} needs --discover-pods, such as --discover-pods app=vllm, or --discover-pool."
+        )
     if options.discover_dns is not None:
         sources.append(DnsDiscovery(options))
     return sources

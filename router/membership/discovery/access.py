@@ -13,7 +13,7 @@ ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 class NoAccess(Exception):
-    """The message names the cause, and never holds a credential."""
+    """The router has no usable credential. The message names the cause, and holds no secret."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,10 +59,11 @@ def tls_context(
     authority: str | None, identity: str | None = None, *, verify: bool = True
 ) -> ssl.SSLContext:
     """`identity` is a client certificate and its key, as PEM."""
-    # Not create_default_context: from Python 3.13 it refuses the authorities of older clusters.
+    # From Python 3.13, `create_default_context` would refuse the authorities of older clusters.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if not verify:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
     elif authority is None:
         context.load_default_certs()
     else:

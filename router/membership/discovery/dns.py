@@ -20,6 +20,8 @@ async def system_lookup(host: str) -> list[str]:
 
 
 class DnsDiscovery:
+    """Owns the polling of one DNS name, and publishes a worker for each of its addresses."""
+
     name = "dns"
 
     def __init__(
@@ -37,8 +39,10 @@ class DnsDiscovery:
             raise CannotStart(f"--discover-dns names the port {port}; ports run from 1 to 65535.")
         if not all(0 < len(label) < 64 for label in self._host.removesuffix(".").split(".")):
             raise CannotStart(f"--discover-dns needs a host name, and {self._host!r} is none.")
-        self._options, self._lookup = options, lookup
-        self._poll_seconds, self._linger_seconds = poll_seconds, linger_seconds
+        self._options = options
+        self._lookup = lookup
+        self._poll_seconds = poll_seconds
+        self._linger_seconds = linger_seconds
         self._seen_at: dict[str, float] = {}
         self._listed: set[str] = set()
         self._published: dict[str, bool] | None = None
@@ -62,7 +66,7 @@ class DnsDiscovery:
             self._published = draining
 
     async def _addresses(self) -> set[str] | None:
-        """None while the resolver is away."""
+        """Returns None while the resolver cannot be reached."""
         try:
             addresses = set(await self._lookup(self._host))
         except OSError as error:
@@ -74,14 +78,15 @@ class DnsDiscovery:
                 )
                 return None
             addresses = set()
-        nobody = f"{self._host} has no address. Check the name, and that a worker is up."
-        report(self, None if addresses else nobody)
+        no_address = f"{self._host} has no address. Check the name, and that a worker is up."
+        report(self, None if addresses else no_address)
         # A dual-stack worker has an address of each family, and must not count twice.
         return {address for address in addresses if ":" not in address} or addresses
 
     def _found(self, address: str, draining: bool) -> Found:
         host = bracketed(address.partition("%")[0])
-        events, replay = self._options.discover_events_port, self._options.discover_replay_port
+        events = self._options.discover_events_port
+        replay = self._options.discover_replay_port
         spec = WorkerSpec(
             id=f"{host}:{self._port}",
             url=f"http://{host}:{self._port}",

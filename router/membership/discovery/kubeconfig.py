@@ -1,4 +1,4 @@
-"""Reads kubectl's configuration files."""
+"""Reads kubectl's configuration files. `kube_api.py` says why no library does it."""
 
 import os
 import subprocess
@@ -15,13 +15,13 @@ T = TypeVar("T")
 _PLUGIN_SECONDS = 30.0
 
 
-class _Context(Struct):
+class _KubeContext(Struct):
     cluster: str
     user: str = ""
     namespace: str = ""
 
 
-class _Cluster(Struct, rename="kebab"):
+class _KubeCluster(Struct, rename="kebab"):
     server: str
     certificate_authority: str | None = None
     certificate_authority_data: bytes | None = None
@@ -30,59 +30,61 @@ class _Cluster(Struct, rename="kebab"):
     proxy_url: str | None = None
 
 
-class _Variable(Struct):
+class _ExecVariable(Struct):
     name: str
     value: str
 
 
-class _Plugin(Struct, rename="camel"):
+class _ExecPlugin(Struct, rename="camel"):
     command: str
     api_version: str
     args: list[str] | None = None
-    env: list[_Variable] | None = None
+    env: list[_ExecVariable] | None = None
     provide_cluster_info: bool = False
 
 
-class _User(Struct, rename="kebab"):
+class _KubeUser(Struct, rename="kebab"):
     token: str | None = None
     token_file: str | None = field(default=None, name="tokenFile")
     client_certificate: str | None = None
     client_certificate_data: bytes | None = None
     client_key: str | None = None
     client_key_data: bytes | None = None
-    exec: _Plugin | None = None
+    exec: _ExecPlugin | None = None
     auth_provider: Any = None
     username: str | None = None
     impersonate: str | None = field(default=None, name="as")
 
 
-class _Credential(Struct, rename="camel"):
+class _UserCredential(Struct, rename="camel"):
     token: str | None = None
     client_certificate_data: str = ""
     client_key_data: str = ""
 
 
-class _PluginReply(Struct):
-    status: _Credential
+class _ExecCredential(Struct):
+    status: _UserCredential
 
 
-class _File(Struct, rename="kebab"):
+class _KubeconfigFile(Struct, rename="kebab"):
     current_context: str | None = None
     contexts: list[dict[str, Any]] | None = None
     clusters: list[dict[str, Any]] | None = None
     users: list[dict[str, Any]] | None = None
 
 
-class _Entry(NamedTuple, Generic[T]):
+class _KubeconfigEntry(NamedTuple, Generic[T]):
     value: T
     folder: Path
     """Relative paths start at the file that names them."""
 
 
 class Kubeconfig:
+    """Owns the choice of context, and turns that context into a server and a credential."""
+
     def __init__(self, paths: list[Path]) -> None:
         self._paths = paths
-        # Fixed now, so that `kubectl config use-context` cannot move a running router.
+        # The context is fixed now, so that `kubectl config use-context` cannot move the router.
         self._context = next(filter(None, (_parse(path).current_context for path in paths)), "")
         if not self._context:
             raise NoAccess(f"{paths[0]} has no current-context; run `kubectl config use-context`")
@@ -90,14 +92,16 @@ class Kubeconfig:
     def access(self) -> ClusterAccess:
         """Reads every file again, and may run the user's credential plugin."""
         files = {path: _parse(path) for path in self._paths}
-        context = _find(files, "context", self._context, _Context).value
-        cluster, folder = _find(files, "cluster", context.cluster, _Cluster)
+        context = _find(files, "context", self._context, _KubeContext).value
+        cluster, folder = _find(files, "cluster", context.cluster, _KubeCluster)
         if not cluster.server.startswith(("https://", "http://")):
             raise NoAccess(f"the server of the cluster {context.cluster!r} is no https:// URL")
         authority = _pem(cluster.certificate_authority_data, cluster.certificate_authority, folder)
-        credential = _Credential()
+        credential = _UserCredential()
         if context.user:
-            credential = _credential(*_find(files, "user", context.user, _User), cluster, authority)
+            credential = _credential(
+                *_find(files, "user", context.user, _KubeUser), cluster, authority
+            )
         identity = f"{credential.client_certificate_data}\n{credential.client_key_data}".strip()
         return ClusterAccess(
             server=cluster.server.rstrip("/"),
@@ -111,16 +115,19 @@ class Kubeconfig:
         )
 
 
-def _parse(path: Path) -> _File:
+def _parse(path: Path) -> _KubeconfigFile:
     try:
-        return msgspec.convert(yaml.safe_load(read_text(path)) or {}, _File)
+        return msgspec.convert(yaml.safe_load(read_text(path)) or {}, _KubeconfigFile)
     except yaml.YAMLError:
-        raise NoAccess(f"{path} is not YAML") from None  # the parser's message may quote a token
+        # The parser's own message is dropped, because it may quote a token.
+        raise NoAccess(f"{path} is not YAML") from None
     except msgspec.ValidationError as error:
         raise NoAccess(f"{path} is no kubeconfig ({error})") from None
 
 
-def _find(files: dict[Path, _File], kind: str, name: str, shape: type[T]) -> _Entry[T]:
+def _find(
+    files: dict[Path, _KubeconfigFile], kind: str, name: str, shape: type[T]
+) -> _KubeconfigEntry[T]:
     """As with kubectl, the first file to define a name wins."""
     for path, file in files.items():
         for entry in getattr(file, f"{kind}s") or ():
@@ -129,7 +136,7 @@ def _find(files: dict[Path, _File], kind: str, name: str, shape: type[T]) -> _En
                     value = msgspec.convert(entry.get(kind) or {}, shape)
                 except msgspec.ValidationError as error:
                     raise NoAccess(f"the {kind} {name!r} in {path} is invalid ({error})") from None
-                return _Entry(value, path.absolute().parent)
+                return _KubeconfigEntry(value, path.absolute().parent)
     raise NoAccess(f"{', '.join(map(str, files))} defines no {kind} {name!r}")
 
 
@@ -139,23 +146,27 @@ def _pem(data: bytes | None, file: str | None, folder: Path) -> str:
     return read_text(folder / file) if file else ""
 
 
-def _credential(user: _User, folder: Path, cluster: _Cluster, authority: str) -> _Credential:
+def _credential(
+    user: _KubeUser, folder: Path, cluster: _KubeCluster, authority: str
+) -> _UserCredential:
     if user.auth_provider or user.username or user.impersonate:
         raise NoAccess(
             "the kubeconfig's user has `auth-provider`, `username` or `as`, which are not "
             "supported; use a token, a client certificate or an `exec` plugin"
         )
-    given = _Credential(
+    given = _UserCredential(
         read_text(folder / user.token_file) if user.token_file else user.token or None,
         _pem(user.client_certificate_data, user.client_certificate, folder),
         _pem(user.client_key_data, user.client_key, folder),
     )
-    if user.exec and given == _Credential():
+    if user.exec and given == _UserCredential():
         return _run_plugin(user.exec, folder, cluster, authority)
     return given
 
 
-def _run_plugin(plugin: _Plugin, folder: Path, cluster: _Cluster, authority: str) -> _Credential:
+def _run_plugin(
+    plugin: _ExecPlugin, folder: Path, cluster: _KubeCluster, authority: str
+) -> _UserCredential:
     spec: dict[str, Any] = {"interactive": False}
     if plugin.provide_cluster_info:
         spec["cluster"] = {
@@ -175,7 +186,7 @@ def _run_plugin(plugin: _Plugin, folder: Path, cluster: _Cluster, authority: str
             timeout=_PLUGIN_SECONDS,
             check=True,
         )
-        return msgspec.json.decode(done.stdout, type=_PluginReply).status
+        return msgspec.json.decode(done.stdout, type=_ExecCredential).status
     except OSError as error:
         failure = f"cannot be run ({error.strerror})"
     except subprocess.TimeoutExpired:

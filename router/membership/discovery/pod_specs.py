@@ -1,15 +1,16 @@
-"""Which Pods are workers, and with what settings. No sockets."""
+"""Decides which Pods are workers, and with what settings. It does no I/O."""
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from msgspec import Struct, field
 from pydantic import ValidationError
 
 from router.config.options import RouterOptions
 from router.core.errors import quoted
 from router.fleet.spec import WorkerSpec, bracketed
+from router.membership.discovery.pod import Pod
 from router.membership.discovery.source import Found
 
 _PREFIX = "kvrouter.io/"
@@ -25,64 +26,7 @@ _SPEC_FIELDS = (
     "pool",
 )
 _ANNOTATIONS = ("port", "events-port", "replay-port", "container", *_SPEC_FIELDS)
-
-
-class _Metadata(Struct, rename="camel"):
-    name: str
-    uid: str
-    annotations: dict[str, str] | None = None
-    deletion_timestamp: str | None = None
-
-
-class _Port(Struct, rename="camel"):
-    container_port: int
-
-
-class _Container(Struct):
-    name: str
-    ports: list[_Port] | None = None
-
-
-class _Spec(Struct):
-    containers: list[_Container] = []
-
-
-class _Condition(Struct):
-    type: str
-    status: str
-
-
-class _ContainerStatus(Struct, rename="camel"):
-    name: str
-    restart_count: int = 0
-
-
-class _Status(Struct, rename="camel"):
-    phase: str = ""
-    pod_ip: str = field(default="", name="podIP")
-    conditions: list[_Condition] | None = None
-    container_statuses: list[_ContainerStatus] | None = None
-
-
-class Pod(Struct):
-    metadata: _Metadata
-    spec: _Spec = field(default_factory=_Spec)
-    status: _Status = field(default_factory=_Status)
-
-    @property
-    def is_running(self) -> bool:
-        """A finished Pod keeps showing its address, which may be another's by now."""
-        return bool(self.status.pod_ip) and self.status.phase not in ("Succeeded", "Failed")
-
-    @property
-    def takes_traffic(self) -> bool:
-        is_ready = _Condition("Ready", "True") in (self.status.conditions or ())
-        return is_ready and not self.metadata.deletion_timestamp
-
-    @property
-    def settings(self) -> dict[str, str]:
-        annotations = (self.metadata.annotations or {}).items()
-        return {k.removeprefix(_PREFIX): v for k, v in annotations if k.startswith(_PREFIX)}
+_ACTIVE_PORTS = ("llm-d.ai/active-ports", "inference.networking.k8s.io/active-ports")
 
 
 class _BadAnnotation(Exception):
@@ -90,71 +34,125 @@ class _BadAnnotation(Exception):
         super().__init__(f"{_PREFIX}{key} is {quoted(value)}: {why}")
 
 
-class _Entry(NamedTuple):
+class _KnownPod(NamedTuple):
     pod: Pod
-    found: Found | None = None
+    workers: tuple[Found, ...] = ()
     settings: dict[str, str] | None = None
-    """The last annotations that worked; None until the Pod has joined."""
+    """The last annotations that were valid. It is None until the Pod has joined."""
     complaint: str | None = None
 
 
 class PodSpecs:
+    """Owns the table of known Pods, and the workers that each one stands for."""
+
     def __init__(self, options: RouterOptions) -> None:
         self._defaults = {
             "port": str(options.discover_port),
             "events-port": str(options.discover_events_port or ""),
             "replay-port": str(options.discover_replay_port or ""),
         }
-        self._entries: dict[str, _Entry] = {}
+        self._pool_ports: list[int] = []
+        self._pods: dict[str, _KnownPod] = {}
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._pods)
 
     @property
     def found(self) -> list[Found]:
-        return [entry.found for _, entry in sorted(self._entries.items()) if entry.found]
+        return [worker for name in sorted(self._pods) for worker in self._pods[name].workers]
 
     @property
     def complaints(self) -> list[str]:
-        return [entry.complaint for entry in self._entries.values() if entry.complaint]
+        return [known.complaint for known in self._pods.values() if known.complaint]
+
+    def use_pool_ports(self, ports: list[int]) -> None:
+        """Each port of an InferencePool is a worker of its own, on each Pod."""
+        if ports != self._pool_ports:
+            self._pool_ports = ports
+            for known in list(self._pods.values()):
+                self._store(known.pod, known.settings)
 
     def keep_only(self, names: Iterable[str]) -> None:
-        self._entries = {name: self._entries[name] for name in names}
+        self._pods = {name: self._pods[name] for name in names}
 
     def remove(self, pod: Pod) -> None:
-        self._entries.pop(pod.metadata.name, None)
+        self._pods.pop(pod.metadata.name, None)
 
     def update(self, pod: Pod) -> None:
-        old = self._entries.get(pod.metadata.name)
-        if old and old.pod == pod:
-            return
-        joined_with = old.settings if old and old.pod.metadata.uid == pod.metadata.uid else None
-        if pod.is_running and (pod.takes_traffic or joined_with is not None):
-            self._entries[pod.metadata.name] = self._member(pod, joined_with)
-        else:
-            self._entries[pod.metadata.name] = _Entry(pod)
+        old = self._pods.get(pod.metadata.name)
+        if old is None or old.pod.metadata.uid != pod.metadata.uid:
+            self._store(pod, None)
+        elif old.pod != pod:
+            self._store(pod, old.settings)
 
-    def _member(self, pod: Pod, joined_with: dict[str, str] | None) -> _Entry:
-        settings, name = self._defaults | pod.settings, pod.metadata.name
+    def _store(self, pod: Pod, joined_with: dict[str, str] | None) -> None:
+        is_member = pod.is_running and (pod.takes_traffic or joined_with is not None)
+        known = self._member(pod, joined_with) if is_member else _KnownPod(pod)
+        self._pods[pod.metadata.name] = known
+
+    def _member(self, pod: Pod, joined_with: dict[str, str] | None) -> _KnownPod:
+        name = pod.metadata.name
+        settings = self._defaults | {
+            key.removeprefix(_PREFIX): value
+            for key, value in pod.annotations.items()
+            if key.startswith(_PREFIX)
+        }
         try:
-            found = _found(pod, settings)
+            workers = self._workers(pod, settings)
         except _BadAnnotation as error:
-            if joined_with is None:
-                return _Entry(pod, complaint=f"The Pod {name} is left out, as {error}.")
             # A slip of `kubectl annotate` must not take a serving worker away.
-            complaint = f"The Pod {name} keeps its earlier settings, as {error}."
-            return _Entry(pod, _found(pod, joined_with), joined_with, complaint)
+            if joined_with is not None:
+                with suppress(_BadAnnotation):  # The pool's ports may have changed since.
+                    complaint = f"The Pod {name} keeps its earlier settings, as {error}."
+                    return _KnownPod(pod, self._workers(pod, joined_with), joined_with, complaint)
+            return _KnownPod(pod, complaint=f"The Pod {name} is left out, as {error}.")
         if unknown := sorted(settings.keys() - _ANNOTATIONS):
             complaint = (
                 f"The Pod {name} has the unknown annotation {_PREFIX}{unknown[0]}, which is "
                 f"ignored. Known ones: {', '.join(_ANNOTATIONS)}."
             )
-            return _Entry(pod, found, settings, complaint)
-        return _Entry(pod, found, settings)
+            return _KnownPod(pod, workers, settings, complaint)
+        if not workers:
+            complaint = f"The Pod {name} is left out, as none of the pool's ports is active on it."
+            return _KnownPod(pod, workers, settings, complaint)
+        return _KnownPod(pod, workers, settings)
+
+    def _workers(self, pod: Pod, settings: dict[str, str]) -> tuple[Found, ...]:
+        name = pod.metadata.name
+        ports = self._pool_ports
+        if not ports:
+            return (_worker(pod, name, _port("port", settings["port"]), settings),)
+        return tuple(
+            _worker(pod, name, port, settings)
+            if len(ports) == 1
+            else _worker(pod, f"{name}:{port}", port, _rank_settings(settings, rank, len(ports)))
+            for rank, port in enumerate(ports)
+            if _is_active(pod, port)
+        )
 
 
-def _found(pod: Pod, settings: dict[str, str]) -> Found:
-    host, port = bracketed(pod.status.pod_ip), _port("port", settings["port"])
+def _is_active(pod: Pod, port: int) -> bool:
+    listed = next((pod.annotations[key] for key in _ACTIVE_PORTS if key in pod.annotations), None)
+    return listed is None or str(port) in map(str.strip, listed.split(","))
+
+
+def _rank_settings(settings: dict[str, str], rank: int, ranks: int) -> dict[str, str]:
+    """Gives one of a Pod's several servers its own ZeroMQ ports."""
+    own = dict(settings)
+    for key in ("events-port", "replay-port"):
+        if not settings[key]:
+            continue
+        ports = [_port(key, text) for text in settings[key].split(",")]
+        if len(ports) not in (1, ranks):
+            why = f"it must be one port, or one for each of the pool's {ranks} ports"
+            raise _BadAnnotation(key, settings[key], why)
+        # Engines add the data-parallel rank to the one port that they are given.
+        own[key] = str(ports[rank] if len(ports) > 1 else ports[0] + rank)
+    return own
+
+
+def _worker(pod: Pod, id: str, port: int, settings: dict[str, str]) -> Found:
+    host = bracketed(pod.status.pod_ip)
     fields: dict[str, Any] = {
         key.replace("-", "_"): settings[key] for key in _SPEC_FIELDS if key in settings
     }
@@ -169,9 +167,9 @@ def _found(pod: Pod, settings: dict[str, str]) -> Found:
         except (ValueError, RecursionError):
             raise _BadAnnotation("pool", settings["pool"], "it must be a JSON object") from None
     try:
-        spec = WorkerSpec(id=pod.metadata.name, url=f"http://{host}:{port}", **fields)
+        spec = WorkerSpec(id=id, url=f"http://{host}:{port}", **fields)
     except ValidationError as error:
-        raise _blame(error, settings) from None
+        raise _annotation_at_fault(error, settings) from None
     if not pod.takes_traffic:
         spec = spec.model_copy(update={"draining": True})
     return Found(spec, f"{pod.metadata.uid}/{_restarts(pod, settings.get('container'), port)}")
@@ -184,20 +182,18 @@ def _port(key: str, text: str) -> int:
     return int(digits)
 
 
-def _blame(error: ValidationError, settings: dict[str, str]) -> _BadAnnotation:
+def _annotation_at_fault(error: ValidationError, settings: dict[str, str]) -> _BadAnnotation:
     fault = error.errors()[0]
     why = fault["msg"].removeprefix("Value error, ")
-    # Only two checks span several fields.
+    # An error names no field when its check spans several, as those of `pool` and `replay` do.
     name, *inner = map(str, fault["loc"] or ["pool" if "pool" in why else "replay"])
     key = {"events": "events-port", "replay": "replay-port"}.get(name, name.replace("_", "-"))
     return _BadAnnotation(key, settings.get(key, ""), ": ".join([*inner[:1], why]))
 
 
 def _restarts(pod: Pod, container: str | None, port: int) -> int:
-    """Counts the engine's container alone, if it can be told from its sidecars."""
-    names = [c.name for c in pod.spec.containers]
+    """Counts the restarts of the engine's container, if it can be told from its sidecars."""
+    names = pod.container_names
     if container is not None and container not in names:
         raise _BadAnnotation("container", container, f"the containers are {', '.join(names)}")
-    serving = [c.name for c in pod.spec.containers if _Port(port) in (c.ports or ())]
-    engines = [container] if container else serving or names
-    return sum(s.restart_count for s in pod.status.container_statuses or () if s.name in engines)
+    return pod.restarts([container] if container else pod.containers_serving(port) or names)

@@ -1,11 +1,12 @@
-"""Follows the Pods that a label selector names."""
+"""Follows the Pods that a label selector or an InferencePool names."""
 
 import asyncio
 import os
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -15,17 +16,25 @@ from router.core.errors import CannotStart, quoted
 from router.core.tasks import repeat
 from router.fleet.client import CallFailed, describe
 from router.membership.discovery.access import ClusterAccess, NoAccess, account_access, in_cluster
-from router.membership.discovery.kube_api import PodApi
+from router.membership.discovery.inference_pool import POOL_API, pool_changed, pool_query, read_pool
+from router.membership.discovery.kube_api import KubeApi, KubeApiError, ResourceQuery
 from router.membership.discovery.kubeconfig import Kubeconfig
+from router.membership.discovery.pod import Pod
 from router.membership.discovery.pod_specs import PodSpecs
 from router.membership.discovery.source import Found, Publish, report
 
-_MAX_BACKOFF = 8  # times the first pause
-_EXPIRED = 410
+_MAX_BACKOFF_FACTOR = 8
+_MAX_RETRY_AFTER_SECONDS = 300
+_VERSION_EXPIRED = 410
+_DNS_LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 
 
 class PodDiscovery:
-    """Each round reads the credentials, lists the Pods, and watches them for a while."""
+    """Owns the watch on the API server, and publishes the workers that its Pods stand for.
+
+    Each round reads the credentials, lists the Pods, and watches them for a while. With an
+    InferencePool, the round first reads the pool, and ends early if the pool changes.
+    """
 
     name = "pods"
 
@@ -33,61 +42,110 @@ class PodDiscovery:
         self, options: RouterOptions, *, relist_seconds: int = 60, retry_seconds: float = 0.5
     ) -> None:
         self.error: str | None = None
+        self._pool_name = options.discover_pool
         self._selector = (options.discover_pods or "").strip()
-        if not self._selector:
-            raise CannotStart("--discover-pods needs a label selector, such as app=vllm.")
+        self._flag = "--discover-pods" if self._pool_name is None else "--discover-pool"
+        self._check_target(options)
         try:
             self._read_access = _access_reader(options.kubeconfig)
             access = self._read_access()
         except NoAccess as error:
-            raise CannotStart(f"--discover-pods cannot use Kubernetes: {error}.") from None
-        self._server, self._namespace = (
-            access.server,
-            options.discover_namespace or access.namespace,
-        )
-        if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", self._namespace):
+            raise CannotStart(f"{self._flag} cannot use Kubernetes: {error}.") from None
+        self._server = access.server
+        self._namespace = options.discover_namespace or access.namespace
+        if not re.fullmatch(_DNS_LABEL, self._namespace):
             raise CannotStart(
                 f"{quoted(self._namespace)} is no namespace's name; set --discover-namespace."
             )
-        self._relist_seconds, self._retry_seconds = relist_seconds, retry_seconds
+        self._relist_seconds = relist_seconds
+        self._retry_seconds = retry_seconds
         self._specs = PodSpecs(options)
         self._published: list[Found] | None = None
-        self._backoff = 1
+        self._backoff_factor = 1
+        self._retry_after_seconds = 0
+
+    def _check_target(self, options: RouterOptions) -> None:
+        if self._pool_name is None:
+            if not self._selector:
+                raise CannotStart("--discover-pods needs a label selector, such as app=vllm.")
+        elif options.discover_pods is not None:
+            raise CannotStart("--discover-pool has its own selector; drop --discover-pods.")
+        elif not re.fullmatch(rf"{_DNS_LABEL}(\.{_DNS_LABEL})*", self._pool_name):
+            raise CannotStart(
+                f"--discover-pool needs an InferencePool's name, and {quoted(self._pool_name)} "
+                "is none. Its namespace goes in --discover-namespace."
+            )
 
     async def run(self, publish: Publish) -> None:
-        await repeat(
-            lambda: self._round(publish),
-            lambda: self._retry_seconds * self._backoff * random.uniform(0.5, 1.0),
-        )
+        await repeat(lambda: self._round(publish), self._pause_seconds)
+
+    def _pause_seconds(self) -> float:
+        # The jitter keeps replicas from returning to a busy API server all at once.
+        backoff = self._retry_seconds * self._backoff_factor * random.uniform(0.5, 1.0)
+        return self._retry_after_seconds + backoff
 
     async def _round(self, publish: Publish) -> None:
-        self._backoff = min(2 * self._backoff, _MAX_BACKOFF)
+        self._backoff_factor = min(2 * self._backoff_factor, _MAX_BACKOFF_FACTOR)
+        self._retry_after_seconds = 0
         try:
             access = await asyncio.to_thread(self._read_access)
             self._server = access.server
             async with aiohttp.ClientSession() as http:
-                await self._follow(PodApi(http, access, self._namespace, self._selector), publish)
-        except NoAccess as error:
-            self._away(f"{error}.")
-        except CallFailed as error:
-            if error.status != _EXPIRED:
-                self._away(f"it answered {error.status}, {str(error)[:400]!r}.{self._fix(error)}")
+                api = KubeApi(http, access, self._namespace)
+                if self._pool_name is None:
+                    await self._follow_pods(api, publish)
+                else:
+                    await self._follow_pool(api, self._pool_name, publish)
+            self._backoff_factor = 1
+        except KubeApiError as error:
+            self._retry_after_seconds = max(
+                0, min(error.retry_after_seconds, _MAX_RETRY_AFTER_SECONDS)
+            )
+            if error.status != _VERSION_EXPIRED:
+                cause = f"it answered {error.status}, {str(error)[:400]!r}."
+                self._report_outage(cause + self._remedy(error))
+        except (NoAccess, CallFailed) as error:
+            self._report_outage(f"{error}.")
         except (msgspec.DecodeError, UnicodeError):
-            self._away("it does not answer as a Kubernetes API server does.")
+            self._report_outage("it does not answer as a Kubernetes API server does.")
         except (aiohttp.ClientError, OSError) as error:
-            self._away(_unreachable(error))
+            self._report_outage(_why_unreachable(error))
 
-    async def _follow(self, api: PodApi, publish: Publish) -> None:
-        names, version = [], ""
-        async for page in api.pages():
-            version = page.metadata.resource_version
-            for pod in page.items or ():
+    async def _follow_pool(self, api: KubeApi, name: str, publish: Publish) -> None:
+        pool, version = await read_pool(api, name)
+        async with api.watch(pool_query(name), version, self._relist_seconds) as changes:
+            # An empty selector would name every Pod of the namespace.
+            if pool and pool.label_selector and pool.ports:
+                self._selector = pool.label_selector
+                self._specs.use_pool_ports(pool.ports)
+                await _until_first_ends(
+                    pool_changed(changes, pool), self._follow_pods(api, publish)
+                )
+                return
+            self._specs.keep_only([])
+            self._publish(publish)
+            fault = "has no selector or no target port" if pool else "does not exist"
+            report(
+                self,
+                f"The InferencePool {name} {fault} in the namespace {self._namespace}. "
+                "Check --discover-pool and --discover-namespace.",
+            )
+            await pool_changed(changes, pool)
+
+    async def _follow_pods(self, api: KubeApi, publish: Publish) -> None:
+        query = ResourceQuery("api/v1", "pods", Pod, {"labelSelector": self._selector})
+        names = []
+        version = ""
+        async for page in api.pages(query):
+            version = page.resource_version
+            for pod in page.items:
                 self._specs.update(pod)
                 names.append(pod.metadata.name)
         self._specs.keep_only(names)
         self._publish(publish)
-        async with api.watch(version, self._relist_seconds) as changes:
-            # Only now, or an account that may list but not watch would look well half the time.
+        async with api.watch(query, version, self._relist_seconds) as changes:
+            # An error is cleared only once the watch is open, because an account may be allowed
+            # to list but not to watch.
             report(self, self._complaint())
             async for pod, is_deleted in changes:
                 if is_deleted:
@@ -96,7 +154,6 @@ class PodDiscovery:
                     self._specs.update(pod)
                 report(self, self._complaint())
                 self._publish(publish)
-        self._backoff = 1
 
     def _publish(self, publish: Publish) -> None:
         found = self._specs.found
@@ -108,23 +165,38 @@ class PodDiscovery:
         if not self._specs:
             return (
                 f"No Pod in the namespace {self._namespace} has the labels "
-                f"{quoted(self._selector)}. Check --discover-pods and --discover-namespace."
+                f"{quoted(self._selector)}. Check {self._flag} and --discover-namespace."
             )
         first, *others = self._specs.complaints or [""]
         return f"{first} Other Pods with faults: {len(others)}." if others else first or None
 
-    def _away(self, cause: str) -> None:
+    def _report_outage(self, cause: str) -> None:
         report(self, f"Pods cannot be followed at {self._server}: {cause} Known workers are kept.")
 
-    def _fix(self, error: CallFailed) -> str:
+    def _remedy(self, error: KubeApiError) -> str:
+        if error.status == 404 and error.plural == "inferencepools":
+            return f" Install the InferencePool CRD, {POOL_API}."
+        role = f"a Role that may list and watch {error.plural} in {self._namespace}"
         return {
-            400: " Check the selector in --discover-pods.",
+            400: f" Check the selector in {self._flag}.",
             401: " Renew the router's token or certificate.",
-            403: f" Give the router a Role that may list and watch pods in {self._namespace}.",
+            403: f" Give the router {role}.",
         }.get(error.status or 0, "")
 
 
-def _unreachable(error: Exception) -> str:
+async def _until_first_ends(*watches: Coroutine[Any, Any, None]) -> None:
+    tasks = [asyncio.create_task(watch) for watch in watches]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+def _why_unreachable(error: Exception) -> str:
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         return "its certificate is not trusted. Check the certificate authority and the host name."
     if isinstance(error, aiohttp.InvalidURL):

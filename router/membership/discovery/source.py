@@ -10,9 +10,11 @@ log = logging.getLogger(__name__)
 
 
 class Found(NamedTuple):
+    """A worker that a source of discovery lists."""
+
     spec: WorkerSpec
     incarnation: str
-    """Changes when the engine behind the name has lost its cache."""
+    """A value that changes whenever the worker's engine has lost its cache."""
 
 
 Publish = Callable[[list[Found]], None]
@@ -24,7 +26,7 @@ class Discovery(Protocol):
     """What is wrong now, with the fix."""
 
     async def run(self, publish: Publish) -> None:
-        """Runs until cancelled. Each call gives the whole list; none while the source is away."""
+        """Publishes the whole list at each change, until cancelled. An outage is no change."""
 
 
 def report(source: Discovery, error: str | None) -> None:

@@ -29,7 +29,8 @@ def discover(api, tmp_path):
     def build(user=None, relist_seconds=600, **options):
         user = user or {"token": api.token}
         path = write_kubeconfig(tmp_path / "kubeconfig", {"server": api.url}, user)
-        options = RouterOptions(discover_pods="app=vllm", kubeconfig=path, **options)
+        target = {} if "discover_pool" in options else {"discover_pods": "app=vllm"}
+        options = RouterOptions(kubeconfig=path, **target, **options)
         return PodDiscovery(options, relist_seconds=relist_seconds, retry_seconds=0.01)
 
     return build

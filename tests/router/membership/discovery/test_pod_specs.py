@@ -2,7 +2,8 @@ import msgspec
 import pytest
 
 from router.config.options import RouterOptions
-from router.membership.discovery.pod_specs import Pod, PodSpecs
+from router.membership.discovery.pod import Pod
+from router.membership.discovery.pod_specs import PodSpecs
 from tests.router.membership.discovery.fake_api import pod
 
 

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from tests.router.membership.discovery.fake_api import pod
@@ -111,6 +113,22 @@ async def test_the_fleet_is_kept_while_the_server_is_away(api, discover):
         api.refuse = lambda query: None
         await until(lambda: discovery.error is None)
     assert len(lists) == 2
+
+
+@pytest.mark.parametrize("where", ["header", "watch"])
+async def test_a_busy_server_is_left_alone_for_as_long_as_it_asks(api, discover, where):
+    async with following(discover()):
+        await until(lambda: api.watches)
+        asked_at = time.monotonic()
+        if where == "header":
+            api.refusal_headers = {"Retry-After": "1"}
+            api.refuse = lambda query: 429
+            api.drop_watches()
+        else:
+            status = {"code": 429, "details": {"retryAfterSeconds": 1}}
+            api.send({"type": "ERROR", "object": status})
+        await until(lambda: len(api.requests) > 3)
+    assert time.monotonic() - asked_at >= 1
 
 
 async def test_an_account_that_cannot_watch_is_told_so_throughout(api, discover, caplog):

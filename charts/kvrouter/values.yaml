@@ -15,6 +15,8 @@ fullnameOverride: ""
 discovery:
   # The engines' Pods, as for `kubectl get pods -l`. For example: app=vllm
   podSelector: ""
+  # Or the name of your own InferencePool, which gives both the selector and the HTTP ports.
+  pool: ""
   # Where those Pods run. Default: the release's namespace.
   namespace: ""
   # Their HTTP port. A Pod's kvrouter.io/port annotation overrides it.
@@ -97,7 +99,7 @@ serviceAccount:
   annotations: {}
 
 rbac:
-  # A Role that reads Pods in the engines' namespace. Made only with `discovery.podSelector`.
+  # A Role that reads Pods, and the InferencePool, in the engines' namespace. Made only if needed.
   create: true
 
 # The router uses one core. Its index may take half of the memory limit.

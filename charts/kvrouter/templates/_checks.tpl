@@ -32,9 +32,13 @@
   "drain_seconds" "shutdown.drainSeconds" "discover_pods" "discovery.podSelector"
   "discover_namespace" "discovery.namespace" "discover_port" "discovery.port"
   "discover_events_port" "discovery.eventsPort" "discover_replay_port" "discovery.replayPort"
-  "discover_dns" "discovery.dns" -}}
+  "discover_dns" "discovery.dns" "discover_pool" "discovery.pool" -}}
 {{- range $name, $value := $elsewhere -}}
   {{- if hasKey $v.config $name }}{{ fail (printf "Set %s in place of config.%s." $value $name) }}{{ end -}}
+{{- end -}}
+
+{{- if and $v.discovery.podSelector (include "kvrouter.pool" .) -}}
+  {{- fail "An InferencePool has its own selector. Drop discovery.podSelector." -}}
 {{- end -}}
 
 {{- if not (or $v.serviceAccount.create $v.serviceAccount.name) -}}

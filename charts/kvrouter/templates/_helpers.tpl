@@ -57,21 +57,32 @@ labels:
 {{ if or .Values.redis.url .Values.redis.existingSecret .Values.redis.bundled.enabled }}true{{ end }}
 {{- end }}
 
+{{/* The name of the InferencePool that the router follows, if any. */}}
+{{- define "kvrouter.pool" -}}
+{{ with .Values.discovery.pool }}{{ . }}{{ end }}
+{{- end }}
+
+{{- define "kvrouter.watchesPods" -}}
+{{ if or .Values.discovery.podSelector (include "kvrouter.pool" .) }}true{{ end }}
+{{- end }}
+
 {{- define "kvrouter.hasWorkers" -}}
-{{ if or .Values.discovery.podSelector .Values.discovery.dns .Values.workers }}true{{ end }}
+{{ if or (include "kvrouter.watchesPods" .) .Values.discovery.dns .Values.workers }}true{{ end }}
 {{- end }}
 
 {{/* The router's configuration file. */}}
 {{- define "kvrouter.config" -}}
 {{- $discovery := .Values.discovery -}}
 {{- $config := dict "drain_seconds" .Values.shutdown.drainSeconds -}}
-{{- $wanted := dict "workers" .Values.workers "discover_dns" $discovery.dns -}}
+{{- $wanted := dict "workers" .Values.workers "discover_dns" $discovery.dns "discover_pool" (include "kvrouter.pool" .) -}}
+{{- if include "kvrouter.watchesPods" . -}}
+  {{- $_ := set $wanted "discover_namespace" (include "kvrouter.workersNamespace" .) -}}
+{{- end -}}
 {{- if $discovery.podSelector -}}
   {{- $_ := set $wanted "discover_pods" $discovery.podSelector -}}
-  {{- $_ = set $wanted "discover_namespace" (include "kvrouter.workersNamespace" .) -}}
   {{- $_ = set $wanted "discover_port" $discovery.port -}}
 {{- end -}}
-{{- if or $discovery.podSelector $discovery.dns -}}
+{{- if or (include "kvrouter.watchesPods" .) $discovery.dns -}}
   {{- $_ := set $wanted "discover_events_port" $discovery.eventsPort -}}
   {{- $_ = set $wanted "discover_replay_port" $discovery.replayPort -}}
 {{- end -}}

@@ -29,7 +29,7 @@ spec:
         {{- end }}
     spec:
       serviceAccountName: {{ include "kvrouter.serviceAccount" . | quote }}
-      automountServiceAccountToken: {{ not (empty .Values.discovery.podSelector) }}
+      automountServiceAccountToken: {{ not (empty (include "kvrouter.watchesPods" .)) }}
       # A Service named kvrouter would otherwise set KVROUTER_PORT to tcp://...
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ add .Values.shutdown.preStopSeconds .Values.shutdown.drainSeconds 10 }}

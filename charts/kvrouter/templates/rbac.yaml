@@ -1,4 +1,4 @@
-{{- if and .Values.rbac.create .Values.discovery.podSelector }}
+{{- if and .Values.rbac.create (include "kvrouter.watchesPods" .) }}
 {{- /* Releases of one name, in several namespaces, may all watch the same one. */}}
 {{- $name := printf "%s.%s" (include "kvrouter.fullname" .) .Release.Namespace }}
 apiVersion: rbac.authorization.k8s.io/v1
@@ -12,6 +12,12 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  {{- with include "kvrouter.pool" . }}
+  - apiGroups: [inference.networking.k8s.io]
+    resources: [inferencepools]
+    resourceNames: [{{ quote . }}]
+    verbs: [list, watch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -10,7 +10,6 @@ from pydantic import ValidationError
 from rich.console import Console
 
 from api.commands.status import plain
-from api.proxy.usage import UsageReader
 from indexer.blocks.tables import NO_MATCH
 from indexer.keys.prompt import Prompt
 from router.config.options import RouterOptions
@@ -20,7 +19,7 @@ from router.fleet.worker import Worker
 from router.prompts.library import could_be_tokenizer
 from router.prompts.request import Identity
 from router.prompts.text import Json, Text
-from router.scheduling.feedback import Usage
+from router.scheduling.usage import Usage, UsageReader
 from router.service.service import Service
 from router.telemetry.problems import problems_of
 

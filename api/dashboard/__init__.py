@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
-from fastapi import FastAPI, Response
+from fastapi import Response
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.types import Scope
+
+from api.http.routes import Routes
 
 _STATIC = Path(__file__).parent / "static"
 _PAGE_HEADERS = {
@@ -24,9 +26,12 @@ class _RevalidatedFiles(StaticFiles):
         return response
 
 
-def add_dashboard(app: FastAPI) -> None:
-    @app.get("/", include_in_schema=False)
+def dashboard_routes() -> Routes:
+    routes = Routes("none")
+
+    @routes.get("/", include_in_schema=False)
     async def page() -> FileResponse:
         return FileResponse(_STATIC / "index.html", headers=_PAGE_HEADERS)
 
-    app.mount("/dashboard/static", _RevalidatedFiles(directory=_STATIC))
+    routes.mount("/dashboard/static", _RevalidatedFiles(directory=_STATIC))
+    return routes

@@ -20,10 +20,12 @@ _EXPOSES_KEY = (
 
 
 def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()  # so that comparing reveals not even a length
+    return hashlib.sha256(key).digest()  # Comparing digests reveals not even a key's length.
 
 
 class Access:
+    """Owns the router's keys, and checks a request's key against the one that its route needs."""
+
     def __init__(self, settings: Settings) -> None:
         given: dict[Need, SecretStr | None] = {
             "api": settings.api_key,

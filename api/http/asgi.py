@@ -1,6 +1,5 @@
 """Plain ASGI, for routes where a framework would cost more than the work."""
 
-import codecs
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +7,6 @@ import msgspec
 from starlette.types import Receive, Scope, Send
 
 from router.core.errors import (
-    BadInput,
     Overloaded,
     RouterError,
     TooLarge,
@@ -16,6 +14,7 @@ from router.core.errors import (
     Unavailable,
     WrongMethod,
 )
+from router.core.text import as_utf8
 
 Headers = Sequence[tuple[bytes, bytes]]
 JSON_TYPE = (b"content-type", b"application/json")
@@ -29,10 +28,20 @@ class ClientLeft(Exception):
 
 @dataclass(slots=True)
 class Call:
+    """One request with its whole body, and the channels on which to answer it."""
+
     scope: Scope
     body: bytes
     receive: Receive
     send: Send
+    _utf8: bytes | None = None
+
+    @property
+    def utf8(self) -> bytes:
+        """The body for a JSON parser. This is the one place where its encoding is settled."""
+        if self._utf8 is None:
+            self._utf8 = as_utf8(self.body)
+        return self._utf8
 
 
 Handler = Callable[[Call], Awaitable[int]]
@@ -65,20 +74,6 @@ async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
 
 def _too_large(limit: int) -> TooLarge:
     return TooLarge("body_too_large", f"The body is larger than max_body_bytes, {limit} bytes.")
-
-
-def as_utf8(body: bytes) -> bytes:
-    """Editors and shells on Windows save JSON with a byte-order mark, or as UTF-16."""
-    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return body.decode("utf-16", errors="replace").encode()
-    return body.removeprefix(codecs.BOM_UTF8)
-
-
-def bad_json(error: Exception) -> BadInput:
-    if isinstance(error, msgspec.ValidationError):
-        return BadInput("bad_field", f"{error}.")
-    cause = {UnicodeDecodeError: "it is not UTF-8", RecursionError: "it nests too deeply"}
-    return BadInput("bad_json", f"The body is not JSON: {cause.get(type(error), error)}.")
 
 
 async def send_bytes(send: Send, status: int, body: bytes, headers: Headers = (JSON_TYPE,)) -> int:

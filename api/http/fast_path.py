@@ -1,31 +1,28 @@
-"""Answers a `/v1/route` question for tokens straight from the HTTP parser.
+"""Answers a route that declares `at_once` straight from the HTTP parser.
 
 A task, an ASGI exchange and a second write cost as much as the decision itself. Whatever is at all
 unusual, every error included, is handed to uvicorn as if this had never looked at it.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
 
 from api.http.connection import Connection
-
-AtOnce = Callable[[Any, bytes], bytes | None]
-"""From an ASGI scope's headers and a body to a JSON reply; None if it has changed nothing."""
+from api.http.routes import AtOnce
 
 _LARGEST_BODY_BYTES = 1 << 20
 _REPLY = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
 
 
-def express_protocol(route_at_once: AtOnce, max_body_bytes: int) -> type[Connection]:
+def fast_path_protocol(routes: Mapping[bytes, AtOnce], max_body_bytes: int) -> type[Connection]:
     limit = min(_LARGEST_BODY_BYTES, max_body_bytes)
 
-    class Express(Connection):
+    class FastPathConnection(Connection):
         _pieces: list[bytes] | None = None
 
         def on_headers_complete(self) -> None:
             parser = self.parser
             if (
-                self.url == b"/v1/route"
+                self.url in routes
                 and (self.cycle is None or self.cycle.response_complete)
                 and not (self.expect_100_continue or self.flow.write_paused)
                 and 0 < int(dict(self.headers).get(b"content-length", 0)) <= limit
@@ -46,7 +43,7 @@ def express_protocol(route_at_once: AtOnce, max_body_bytes: int) -> type[Connect
 
         def on_message_complete(self) -> None:
             if self._pieces is not None:
-                if reply := route_at_once(self.scope, b"".join(self._pieces)):
+                if reply := routes[self.url](self.scope, b"".join(self._pieces)):
                     self._pieces = None
                     self.transport.write(_REPLY % (len(reply), reply))
                     self.on_response_complete()
@@ -55,14 +52,14 @@ def express_protocol(route_at_once: AtOnce, max_body_bytes: int) -> type[Connect
             super().on_message_complete()
 
         def shutdown(self) -> None:
-            if self._pieces is not None:  # or the connection would pass for idle
+            if self._pieces is not None:  # Otherwise the connection would pass for idle.
                 self._hand_over(self._pieces)
             super().shutdown()
 
         def _hand_over(self, pieces: list[bytes]) -> None:
             self._pieces = None
-            self._unset_keepalive_if_required()  # a pipelined reply may have just armed it
+            self._unset_keepalive_if_required()  # A pipelined reply may have just armed the timer.
             super().on_headers_complete()
             super().on_body(b"".join(pieces))
 
-    return Express
+    return FastPathConnection

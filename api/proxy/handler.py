@@ -1,43 +1,111 @@
-"""The proxy's routes: runs an exchange for as long as its client stays."""
+"""The proxy's routes. `Proxy.forward` is a request's whole path, from its body to its reply."""
 
 import asyncio
 import time
-from collections import Counter
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import aiohttp
 
 from api.http.access import Access
-from api.http.asgi import CLIENT_LEFT, Call
-from api.proxy.exchange import Exchange
-from api.proxy.headers import forwardable
-from api.proxy.request import APIS, read_request
-from router.service.service import Service
+from api.http.asgi import Call, ClientLeft
+from api.http.routes import Routes
+from api.proxy.headers import forwardable, log_fields
+from api.proxy.relay import AttemptFailed, Relay, WholeReply
+from router.core.errors import NotFound, Unavailable
+from router.prompts.body import APIS, Api, BodyParser
+from router.scheduling.clock import assigned
+from router.scheduling.tracker import RequestTracker, TrackerDependencies
+
+_CHAT = {"model": "my-model", "messages": [{"role": "user", "content": "Hello"}]}
+_EXAMPLES = {
+    "chat": _CHAT,
+    "completions": {"model": "my-model", "prompt": "Hello"},
+    "responses": {"model": "my-model", "input": "Hello"},
+    "messages": _CHAT | {"max_tokens": 64},
+    "embeddings": {"model": "my-model", "input": "Hello"},
+}
 
 
 class Proxy:
-    def __init__(self, service: Service, access: Access, fallbacks: Counter[str]) -> None:
-        self._service, self._access, self._fallbacks = service, access, fallbacks
+    """Moves a request's bytes to a worker and the reply's bytes back. It holds no rule."""
 
-    async def handle(self, call: Call) -> int:
-        arrived_at, task = time.monotonic(), asyncio.current_task()
-        assert task is not None
-        watcher = asyncio.create_task(_cancel_when_client_leaves(call, task))
-        try:
-            request = await read_request(self._service, APIS[call.scope["path"]], call.body)
-            # The router's own keys stay here. Any other may be the engine's, and goes on.
-            forwarded = forwardable(call.scope, bool(self._access.keys_held(call.scope)))
-            exchange = Exchange(
-                self._service, call, request, forwarded, self._fallbacks, arrived_at
+    def __init__(
+        self,
+        parser: BodyParser,
+        tracking: TrackerDependencies,
+        http: aiohttp.ClientSession,
+        access: Access,
+    ) -> None:
+        self._parser = parser
+        self._tracking = tracking
+        self._http = http
+        self._access = access
+
+    def routes(self) -> Routes:
+        routes = Routes("api", tags=["Proxy"])
+        for path, api in APIS.items():
+            routes.plain(
+                "POST",
+                path,
+                partial(self.forward, api),
+                "Forwarded unchanged to the best worker",
+                label=api.name,
+                body={"type": "object"},
+                example=_EXAMPLES[api.name],
+                has_our_errors=False,
             )
-            return await exchange.run()
-        except asyncio.CancelledError:
-            if watcher.done() and not task.uncancel():
-                return CLIENT_LEFT
-            raise
-        finally:
-            watcher.cancel()
+        return routes
+
+    async def forward(self, api: Api, call: Call) -> int:
+        """Parse the body, wait for a worker, relay its reply, and try another if it fails."""
+        arrived_at = time.monotonic()
+        with _while_client_stays(call):
+            request = await self._parser.parse(api, call.utf8)
+            # The router's own keys stay here. Any other may be the engine's, and goes on.
+            headers = forwardable(call.scope, bool(self._access.keys_held(call.scope)))
+            tracker = RequestTracker(self._tracking, request, arrived_at, log_fields(headers))
+            relay = Relay(self._http, call, headers, tracker)
+            last_reply: WholeReply | None = None
+            try:
+                while True:
+                    try:
+                        await assigned(tracker)
+                    except (Unavailable, NotFound):
+                        if not tracker.failures:
+                            raise
+                        break  # The failures say more than that no worker is left.
+                    try:
+                        return await relay.attempt()
+                    except AttemptFailed as failure:
+                        last_reply = failure.reply
+                        if not tracker.on_failure(failure.worker, str(failure), time.monotonic()):
+                            break
+            finally:
+                tracker.finish(time.monotonic())
+            if last_reply is None:
+                raise tracker.error()
+            return await relay.send_whole(last_reply)
 
 
-async def _cancel_when_client_leaves(call: Call, task: asyncio.Task[Any]) -> None:
-    while (await call.receive())["type"] != "http.disconnect":
-        pass
-    task.cancel()
+@contextmanager
+def _while_client_stays(call: Call) -> Iterator[None]:
+    """Interrupt the block with `ClientLeft` if the client disconnects."""
+    task = asyncio.current_task()
+    assert task is not None
+
+    async def watch() -> None:
+        while (await call.receive())["type"] != "http.disconnect":
+            pass
+        task.cancel()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    except asyncio.CancelledError:
+        if watcher.done() and not task.uncancel():
+            raise ClientLeft from None
+        raise
+    finally:
+        watcher.cancel()

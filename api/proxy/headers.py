@@ -70,3 +70,11 @@ def for_client(replied: Headers, decision: Decision, request_id: str) -> list[tu
     if decision.prefill:
         headers.append((b"x-kvrouter-prefill-worker", decision.prefill.target.worker.header_id))
     return headers
+
+
+def log_fields(forwarded: dict[str, str]) -> dict[str, str | None]:
+    """What ties a log line to the client's request."""
+    return {
+        "request_id": forwarded["x-request-id"][:200],
+        "traceparent": forwarded.get("traceparent", "")[:200] or None,
+    }

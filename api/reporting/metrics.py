@@ -143,11 +143,12 @@ class _Collected(Collector):
 
 
 class Metrics:
+    """Owns the count of HTTP requests, and reads every other figure from the service."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
         self._process = ProcessCollector(registry=CollectorRegistry())
         self.requests: Counter[tuple[str, int]] = Counter()
-        self.fallbacks: Counter[str] = Counter()
 
     async def page(self) -> bytes:
         """A large fleet's page takes long, so it is made in turns."""
@@ -166,7 +167,7 @@ class Metrics:
 
     def _of_router(self) -> Iterator[Metric]:
         service = self._service
-        history, index, queue = service.history, service.index, service.dispatcher.queue
+        history, index, queue = service.history, service.index, service.scheduler.queue
         requests = {(route, str(status)): n for (route, status), n in self.requests.items()}
         tokenizations = service.prompts.reader.counts
         table: list[tuple[str, str, _Values]] = [
@@ -221,8 +222,7 @@ class Metrics:
 
     def _fallbacks(self) -> Mapping[str, float]:
         service, replica = self._service, self._service.replica
-        return self.fallbacks | Counter(
-            reservation_expired=service.ledger.expired,
+        return service.history.fallbacks | Counter(
             previous_response_unknown=service.homes.unknown,
             record_dropped=service.recorder.dropped if service.recorder else 0,
             redis_call_failed=replica.link.failures if replica else 0,

@@ -5,7 +5,7 @@ from pydantic import BaseModel, Field
 from router.fleet.spec import EngineName, Role
 from router.fleet.worker import State, Target, Worker
 from router.prefixes.catalog import Prefix
-from router.service.service import Service
+from router.prefixes.warmer import Warmer
 from router.telemetry.problems import problems_of
 
 
@@ -122,7 +122,7 @@ def worker_view(worker: Worker, now: float) -> WorkerView:
     )
 
 
-def prefix_view(service: Service, prefix: Prefix) -> PrefixView:
+def prefix_view(warmer: Warmer, prefix: Prefix) -> PrefixView:
     spec = prefix.spec
     problems = [ProblemView(code="warming_failed", message=prefix.error)] if prefix.error else []
     return PrefixView(
@@ -130,6 +130,6 @@ def prefix_view(service: Service, prefix: Prefix) -> PrefixView:
         model=spec.model,
         copies=spec.copies,
         prompt_tokens=prefix.prompt.length if prefix.prompt else None,
-        workers=[worker.id for worker in service.warmer.holders(prefix)],
+        workers=[worker.id for worker in warmer.holders(prefix)],
         problems=problems,
     )

@@ -7,20 +7,23 @@ from urllib.parse import parse_qsl
 import msgspec
 from msgspec import Meta, Struct
 
-from api.http.asgi import Call, Handler, as_utf8, header, send_bytes
+from api.http.asgi import Call, Handler, header, send_bytes
+from api.http.routes import Routes
 from api.routes.questions import checked_hashes
+from indexer.blocks.tables import ANY_TIER, ON_GPU
 from indexer.events.decode import DECODE_ERRORS
 from indexer.events.model import Tier
 from indexer.kernel import cut_tokens
 from indexer.kernel.packed import pack_tokens
 from indexer.keys.prompt import Prompt
 from router.core.errors import BadInput, Duplicate, NotFound, RouterError
+from router.fleet.fleet import Fleet
 from router.fleet.model import Model
 from router.fleet.spec import by_rank
 from router.fleet.worker import Worker
-from router.membership.registry import Fields
-from router.prompts.request import Identity, Token
-from router.service.service import Service
+from router.membership.registry import Fields, WorkerRegistry
+from router.prompts.request import Identity, Prompts, Token
+from router.state.records import Records
 
 T = TypeVar("T")
 _Instance = Annotated[int, Meta(ge=0)]
@@ -100,11 +103,50 @@ def _block_size(worker: Worker) -> int:
 
 
 class DynamoIndexer:
-    def __init__(self, service: Service) -> None:
-        self._service, self._fleet = service, service.fleet
+    """Answers Dynamo's indexer routes from the router's own registry and index."""
+
+    def __init__(
+        self, fleet: Fleet, registry: WorkerRegistry, records: Records, prompts: Prompts
+    ) -> None:
+        self._fleet = fleet
+        self._registry = registry
+        self._records = records
+        self._prompts = prompts
+
+    def routes(self) -> list[Routes]:
+        tags = ["Dynamo indexer drop-in"]
+        admin = Routes("admin", "dynamo", tags=tags)
+        api = Routes("api", "dynamo", tags=tags)
+        public = Routes("none", "dynamo", tags=tags)
+        for group, path, answer, body, status in (
+            (admin, "/register", self.register, Registration, 201),
+            (admin, "/unregister", self.unregister, Unregistration, 200),
+            (api, "/query", self.query, Query, 200),
+            (api, "/query_by_hash", self.query_by_hash, HashQuery, 200),
+        ):
+            group.plain(
+                "POST",
+                path,
+                in_dynamo_style(answer, status),
+                body.__name__,
+                body=body,
+                answer={"type": "object"},
+                status=status,
+                has_our_errors=False,
+            )
+        admin.plain(
+            "GET",
+            "/workers",
+            in_dynamo_style(self.workers),
+            "List instances",
+            answer={"type": "array"},
+            has_our_errors=False,
+        )
+        public.plain("GET", "/health", lambda call: send_bytes(call.send, 200, b"", ()), "Liveness")
+        return [admin, api, public]
 
     async def register(self, call: Call) -> Any:
-        asked = _decode(call, as_utf8(call.body), Registration)
+        asked = _decode(call, call.utf8, Registration)
         id, rank, place = (
             asked.instance_id,
             asked.dp_rank or 0,
@@ -129,12 +171,12 @@ class DynamoIndexer:
                 "replay": _as_list(replay),
             }
 
-        await self._service.registry.update(str(id), amend)
+        await self._registry.update(str(id), amend)
         return _OK
 
     async def unregister(self, call: Call) -> Any:
-        asked = _decode(call, as_utf8(call.body), Unregistration)
-        await self._service.records.refresh()
+        asked = _decode(call, call.utf8, Unregistration)
+        await self._records.refresh()
         worker = self._fleet.workers.get(str(asked.instance_id))
         if (
             not worker
@@ -145,12 +187,12 @@ class DynamoIndexer:
         events, replay = by_rank(worker.spec.events), by_rank(worker.spec.replay)
         # Dynamo reads `dp_rank` only beside a `routing_group`.
         if None in (asked.dp_rank, asked.routing_group) or list(events) == [asked.dp_rank]:
-            await self._service.registry.delete(worker.id)
+            await self._registry.delete(worker.id)
         elif asked.dp_rank is not None and asked.dp_rank in events:
             del events[asked.dp_rank]
             replay.pop(asked.dp_rank, None)
             changes = {"events": _as_list(events), "replay": _as_list(replay)}
-            await self._service.registry.update(worker.id, lambda _: changes)
+            await self._registry.update(worker.id, lambda _: changes)
         else:
             raise NotFound("", f"instance {worker.id} dp_rank {asked.dp_rank} not found")
         return _OK
@@ -180,20 +222,18 @@ class DynamoIndexer:
         return listed
 
     async def query(self, call: Call) -> Any:
-        body, tokens = cut_tokens(as_utf8(call.body), b"token_ids")
+        body, tokens = cut_tokens(call.utf8, b"token_ids")
         asked = _decode(call, body, Query)
         if tokens is None and asked.token_ids is None:
             raise _Unreadable(422, "`token_ids` must be an array.")
         model = self._model(asked.model_name, asked.routing_group)
         identity = Identity(asked.lora_name, asked.cache_salt)
-        prompt = self._service.prompts.of_tokens(
-            tokens or pack_tokens(asked.token_ids or ()), identity
-        )
+        prompt = self._prompts.of_tokens(tokens or pack_tokens(asked.token_ids or ()), identity)
         prompt.reusable = prompt.length  # Dynamo counts blocks held, the last token's too
         return _scores(model, asked.routing_group, prompt)
 
     async def query_by_hash(self, call: Call) -> Any:
-        asked = _decode(call, as_utf8(call.body), HashQuery)
+        asked = _decode(call, call.utf8, HashQuery)
         if asked.cache_salt is not None:
             raise BadInput(
                 "", "cache_salt is not accepted by /query_by_hash; hash the blocks with it"
@@ -234,12 +274,12 @@ def _scores(model: Model, group: str, prompt: Prompt) -> Any:
     instances: dict[str, dict[str, Any]] = {}
     for target in model.targets:
         match = matches.get(target.index.id)
-        if match and match[Tier.DISK] and target.worker.spec.routing_group == group:
+        if match and match[ANY_TIER] and target.worker.spec.routing_group == group:
             entry = instances.setdefault(target.worker.id, {"dp": {}})
             for tier in Tier:
                 entry[tier.name.lower()] = max(entry.get(tier.name.lower(), 0), match[tier])
             entry["longest_matched"] = entry["disk"]
-            if match[Tier.GPU]:
-                entry["dp"][str(target.rank)] = match[Tier.GPU]
+            if match[ON_GPU]:
+                entry["dp"][str(target.rank)] = match[ON_GPU]
     scores = {id: entry["dp"] for id, entry in instances.items() if entry["dp"]}
     return {"scores": scores, "frequencies": [], "instances": instances}

@@ -1,17 +1,23 @@
 """`POST /v1/workers/{id}/events`."""
 
+from collections.abc import Awaitable, Callable
+from functools import partial
 from urllib.parse import parse_qsl
 
 import msgspec
 from msgspec import Struct
 
-from api.http.asgi import Call, as_utf8, header, send_bytes
+from api.http.asgi import Call, header, send_bytes
+from api.http.routes import Routes, json_content
 from indexer.events.decode import BadBatch, decode_batch, decode_json_batch
-from indexer.events.model import Batch
+from indexer.events.model import Batch, Outcome
 from router.core.errors import BadInput
-from router.service.service import Service
+from router.membership.registry import WorkerRegistry
 
-PREFIX, SUFFIX = "/v1/workers/", "/events"
+Push = Callable[[str, Batch, int | None, str | None], Awaitable[Outcome]]
+"""Applies a batch, given its worker's id, its number and its epoch."""
+_STORED = {"type": "BlockStored", "block_hashes": [11], "parent_block_hash": None}
+_EXAMPLE = [0.0, [_STORED | {"token_ids": [1, 2, 3, 4], "block_size": 4}], 0]
 _MAX_EPOCH_LENGTH = 256
 _MSGPACK_ARRAYS = (*range(0x90, 0xA0), 0xDC, 0xDD)
 
@@ -21,16 +27,36 @@ class PushAnswer(Struct):
     skipped: int
 
 
-async def push(service: Service, call: Call) -> int:
-    id = call.scope["path"].removeprefix(PREFIX).removesuffix(SUFFIX)
-    await service.registry.find(id)
+def event_routes(registry: WorkerRegistry, push: Push) -> Routes:
+    routes = Routes("ingest", "events", tags=["Workers"])
+    content = json_content({"type": "array", "minItems": 2, "items": {}}, _EXAMPLE)
+    content["application/msgpack"] = {"schema": {"type": "string", "format": "binary"}}
+    parameters = [
+        {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}},
+        {"name": "seq", "in": "query", "schema": {"type": "integer", "minimum": 0}},
+        {"name": "epoch", "in": "query", "schema": {"type": "string", "maxLength": 256}},
+    ]
+    routes.plain(
+        "POST",
+        "/v1/workers/{id:path}/events",
+        partial(_push, registry, push),
+        "Push one batch of events",
+        answer=PushAnswer,
+        openapi={"parameters": parameters, "requestBody": {"required": True, "content": content}},
+    )
+    return routes
+
+
+async def _push(registry: WorkerRegistry, push: Push, call: Call) -> int:
+    id = call.scope["path_params"]["id"]
+    await registry.find(id)
     query = dict(parse_qsl(call.scope["query_string"].decode("latin-1"), keep_blank_values=True))
     seq, epoch = query.get("seq"), query.get("epoch")
     if seq is not None and not (seq.isdecimal() and len(seq) <= 20 and int(seq) < 2**64):
         raise BadInput("bad_seq", "`seq` must be a whole number from 0 to 2^64 - 1.")
     if epoch is not None and len(epoch) > _MAX_EPOCH_LENGTH:
         raise BadInput("bad_epoch", f"`epoch` must have at most {_MAX_EPOCH_LENGTH} characters.")
-    outcome = await service.push(id, _decode(call), None if seq is None else int(seq), epoch)
+    outcome = await push(id, _decode(call), None if seq is None else int(seq), epoch)
     return await send_bytes(call.send, 200, msgspec.json.encode(PushAnswer(*outcome)))
 
 
@@ -42,6 +68,6 @@ def _decode(call: Call) -> Batch:
             call.body[0] in _MSGPACK_ARRAYS or (says_msgpack and call.body[:1] != b"[")
         ):
             return decode_batch(call.body)
-        return decode_json_batch(as_utf8(call.body))
+        return decode_json_batch(call.utf8)
     except BadBatch as error:
         raise BadInput("bad_batch", str(error)) from None

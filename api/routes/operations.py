@@ -1,12 +1,14 @@
-"""Probes, metrics, the model list, and the data behind the dashboard."""
+"""Probes, metrics, and the data behind the dashboard."""
 
 import time
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from api.http.routes import Routes
 from api.reporting.metrics import Metrics
 from api.reporting.views import prefix_view
 from api.routes.workers import worker_views
@@ -18,8 +20,8 @@ from router.telemetry.history import HISTORY_STEP_SECONDS
 VERSION = version("kvrouter")
 
 
-def operation_routes(service: Service, metrics: Metrics) -> APIRouter:
-    routes, started = APIRouter(tags=["Operations"]), int(time.time())
+def probe_routes(is_ready: Callable[[], bool], metrics: Metrics) -> Routes:
+    routes = Routes("none", tags=["Operations"])
 
     @routes.head("/healthz", include_in_schema=False)
     @routes.get("/healthz")
@@ -30,7 +32,7 @@ def operation_routes(service: Service, metrics: Metrics) -> APIRouter:
     @routes.get("/readyz")
     async def readiness() -> dict[str, str]:
         """200 once stored state is restored and caught up, or `startup_seconds` have passed."""
-        if not service.ready:
+        if not is_ready():
             raise Unavailable("starting", "Still restoring and catching up. Ask again shortly.")
         return {"status": "ready"}
 
@@ -38,30 +40,18 @@ def operation_routes(service: Service, metrics: Metrics) -> APIRouter:
     async def prometheus_metrics() -> Response:
         return Response(await metrics.page(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    def card(name: str) -> dict[str, Any]:
-        model = service.fleet.model(name)
-        parent = model.base if model.adapter else None
-        return {
-            "id": name,
-            "object": "model",
-            "created": started,
-            "owned_by": "kvrouter",
-            "parent": parent,
-        }
+    return routes
 
-    @routes.get("/v1/models", tags=["Proxy"])
-    async def list_models() -> dict[str, Any]:
-        """Every worker's models, aliases and adapters."""
-        return {"object": "list", "data": [card(name) for name in service.fleet.names]}
 
-    @routes.get("/v1/models/{name:path}", tags=["Proxy"])
-    async def get_model(name: str) -> dict[str, Any]:
-        return card(name)
+def overview_routes(service: Service) -> Routes:
+    """The overview shows every part of the service, so it is handed all of it."""
+    routes = Routes("admin", "data")
 
     # Left out of the schema: it serves this release's dashboard and `kvrouter status` only.
     @routes.get("/dashboard/data", include_in_schema=False)
     async def dashboard_data() -> dict[str, Any]:
-        history, workers = service.history, await worker_views(service)
+        history = service.history
+        workers = await worker_views(service.fleet)
         return {
             "version": VERSION,
             "now": time.time(),
@@ -69,7 +59,7 @@ def operation_routes(service: Service, metrics: Metrics) -> APIRouter:
             "policy": service.options.policy,
             "models": service.fleet.names,
             "replicas": 1 + (len(service.replica.load.heard_at) if service.replica else 0),
-            "held_requests": service.dispatcher.queue.size,
+            "held_requests": service.scheduler.queue.size,
             "blocks": service.index.blocks,
             "max_blocks": service.index.max_blocks,
             "problems": [problem._asdict() for problem in router_problems(service)],
@@ -78,7 +68,9 @@ def operation_routes(service: Service, metrics: Metrics) -> APIRouter:
             "history": list(history.points),
             "decisions": list(reversed(history.latest)),
             "shared_prefixes": history.popular.largest(time.monotonic()),
-            "named_prefixes": [prefix_view(service, p) for p in service.catalog.prefixes.values()],
+            "named_prefixes": [
+                prefix_view(service.warmer, p) for p in service.catalog.prefixes.values()
+            ],
             "workers": workers,
         }
 

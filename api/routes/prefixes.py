@@ -1,39 +1,45 @@
 """`/v1/prefixes`."""
 
-from fastapi import APIRouter
 from pydantic import BaseModel
 
+from api.http.routes import Routes
 from api.reporting.views import PrefixView, prefix_view
-from router.prefixes.catalog import PrefixSpec
-from router.service.service import Service
+from router.fleet.fleet import Fleet
+from router.prefixes.catalog import Catalog, PrefixSpec
+from router.prefixes.warmer import Warmer
+from router.prompts.request import Prompts
+from router.state.records import Records
 
 
 class PrefixList(BaseModel):
     prefixes: list[PrefixView]
 
 
-def prefix_routes(service: Service) -> APIRouter:
-    routes = APIRouter(prefix="/v1/prefixes", tags=["Named prefixes (experimental)"])
-    catalog = service.catalog
+def prefix_routes(
+    fleet: Fleet, catalog: Catalog, warmer: Warmer, prompts: Prompts, records: Records
+) -> Routes:
+    routes = Routes(
+        "admin", "prefixes", prefix="/v1/prefixes", tags=["Named prefixes (experimental)"]
+    )
 
     @routes.post("", status_code=201)
     async def add_prefix(spec: PrefixSpec) -> PrefixView:
         """Keeps a prompt warm on `copies` workers. The prompt is stored."""
-        service.fleet.model(spec.model)
-        service.prompts.check_length(len(spec.token_ids or ()))
+        fleet.model(spec.model)
+        prompts.check_length(len(spec.token_ids or ()))
         prefix = await catalog.create(spec)
-        await service.warmer.read(prefix)
-        return prefix_view(service, prefix)
+        await warmer.read(prefix)
+        return prefix_view(warmer, prefix)
 
     @routes.get("")
     async def list_prefixes() -> PrefixList:
-        return PrefixList(prefixes=[prefix_view(service, p) for p in catalog.prefixes.values()])
+        return PrefixList(prefixes=[prefix_view(warmer, p) for p in catalog.prefixes.values()])
 
     @routes.get("/{id:path}")
     async def get_prefix(id: str) -> PrefixView:
         if id not in catalog.prefixes:
-            await service.records.refresh()
-        return prefix_view(service, catalog.get(id))
+            await records.refresh()
+        return prefix_view(warmer, catalog.get(id))
 
     @routes.delete("/{id:path}", status_code=204)
     async def delete_prefix(id: str) -> None:

@@ -8,20 +8,24 @@ from msgspec import Meta, Struct
 from starlette.types import Scope
 
 from api.http.access import Access
-from api.http.asgi import Call, as_utf8, bad_json, send_bytes
-from indexer.blocks.tables import NO_MATCH
+from api.http.asgi import Call, send_bytes
+from api.http.routes import Routes
+from indexer.blocks.tables import ANY_TIER, NO_MATCH
 from indexer.events.decode import DECODE_ERRORS
-from indexer.events.model import Tier
 from indexer.kernel import cut_tokens
 from indexer.kernel.packed import MAX_TOKEN, pack_hashes, pack_tokens
 from indexer.keys.prompt import Media, Prompt
 from router.core.errors import BadInput
+from router.fleet.fleet import Fleet
 from router.fleet.model import Model
 from router.policy.decision import Decision, Question
-from router.prompts.request import Identity, Token
-from router.prompts.text import Text
-from router.service.service import Service
+from router.prompts.body import CHAT, COMPLETIONS, Asked, BodyParser, confirm_in_pools
+from router.prompts.fields import bad_json, decode_body
+from router.prompts.request import Identity, Prompts, Token
+from router.scheduling.scheduler import Scheduler
+from router.scheduling.submission import Submission
 from router.telemetry.history import candidates_of
+from router.telemetry.recorder import Recorder
 
 _Count = Annotated[int, Meta(ge=0, le=MAX_TOKEN)]
 
@@ -89,93 +93,132 @@ class OverlapAnswer(Struct, omit_defaults=True, gc=False):
 
 
 _questions = msgspec.json.Decoder(RouteQuestion)
-_PLAIN = Identity()
+_EXAMPLE = {"model": "my-model", "token_ids": [1, 2, 3, 4]}
 _encode = msgspec.json.Encoder().encode
 
 
 class Questions:
-    def __init__(self, service: Service, access: Access) -> None:
-        self._service, self._access = service, access
+    """Answers callers that forward requests themselves: where to send one, and what is cached."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        parser: BodyParser,
+        prompts: Prompts,
+        scheduler: Scheduler,
+        recorder: Recorder | None,
+        access: Access,
+    ) -> None:
+        self._fleet = fleet
+        self._parser = parser
+        self._prompts = prompts
+        self._scheduler = scheduler
+        self._recorder = recorder
+        self._access = access
+
+    def routes(self) -> Routes:
+        routes = Routes("api", tags=["Questions"])
+        routes.plain(
+            "POST",
+            "/v1/route",
+            self.route,
+            "Pick a worker",
+            label="route",
+            at_once=self.route_at_once,
+            body=RouteQuestion,
+            example=_EXAMPLE,
+            answer=RouteAnswer,
+        )
+        routes.plain(
+            "POST",
+            "/v1/overlap",
+            self.overlap,
+            "Ask what each worker has cached",
+            label="overlap",
+            body=OverlapQuestion,
+            example=_EXAMPLE,
+            answer=OverlapAnswer,
+        )
+        return routes
 
     async def route(self, call: Call) -> int:
-        asked, model, prompt = await self._read(call, "route")
-        return await send_bytes(call.send, 200, self._decide(asked, model, prompt))
+        asked, question = await self._read(call, "route")
+        return await send_bytes(call.send, 200, self._answer(asked, question))
 
     def route_at_once(self, scope: Scope, body: bytes) -> bytes | None:
-        """None where there is something to wait for: a tokenizer or a pool."""
+        """Answer a question with `token_ids`, unless a pool must be asked first."""
         body, tokens = cut_tokens(body, b"token_ids")
         if tokens is None:
             return None
-        asked, model, identity = self._parse(scope, body, tokens)
+        asked = _questions.decode(body)
+        self._check(scope, asked, tokens)
+        model, identity = self._identify(asked)
         if model.pools:
             return None
-        return self._decide(asked, model, self._service.prompts.of_tokens(tokens, identity))
+        return self._answer(asked, Question(model.name, self._prompts.of_tokens(tokens, identity)))
 
     async def overlap(self, call: Call) -> int:
-        asked, _, prompt = await self._read(call, "overlap")
-        workers = _overlaps(self._service.fleet.model(asked.model), prompt, time.monotonic())
+        asked, question = await self._read(call, "overlap")
+        prompt = question.prompt
+        workers = _overlaps(self._fleet.model(asked.model), prompt, time.monotonic())
         answer = OverlapAnswer(prompt.length, workers, prompt.exact)
         return await send_bytes(call.send, 200, _encode(answer))
 
-    def _decide(self, asked: RouteQuestion, model: Model, prompt: Prompt) -> bytes:
-        exclude = frozenset(asked.exclude) if asked.exclude else ()
-        question = Question(model.name, prompt, asked.policy, exclude)
-        dispatcher, now = self._service.dispatcher, time.monotonic()
-        decision = dispatcher.decide(question, now, asked.explain is True)
-        answer = _answer_of(decision)
+    def _answer(self, asked: RouteQuestion, question: Question) -> bytes:
+        now = time.monotonic()
+        question.policy = asked.policy
+        if asked.exclude:
+            question.exclude = frozenset(asked.exclude)
         if asked.explain:
-            answer.candidates = candidates_of(decision)
-            if decision.prefill:
-                answer.prefill_candidates = candidates_of(decision.prefill)
-            return _encode(answer)
+            return _encode(_explained(self._scheduler.decide(question, now, explain=True)))
         if asked.reserve:
-            answer.reservation = dispatcher.reserve(decision, now, watched=True, expires=True).id
+            submission = Submission(question, watched=True, expires=True)
+            assignment = self._scheduler.submit(submission, now)
+            assert assignment is not None
+            answer = _answer_of(assignment.decision)
+            answer.reservation = assignment.reservation.id
         else:
-            dispatcher.charge(decision, now)
-        if self._service.recorder:
-            self._service.recorder.note(prompt, time.time(), 0)
+            decision = self._scheduler.decide(question, now)
+            self._scheduler.charge(decision, now)
+            answer = _answer_of(decision)
+        if self._recorder:
+            self._recorder.note(question.prompt, time.time(), 0)
         return _encode(answer)
 
-    def _parse(
-        self, scope: Scope, body: bytes, tokens: bytes | None
-    ) -> tuple[RouteQuestion, Model, Identity]:
-        """`tokens` are those already cut out of the body."""
-        try:
-            asked = _questions.decode(body)
-        except DECODE_ERRORS as error:
-            raise bad_json(error) from None
+    def _check(self, scope: Scope, asked: RouteQuestion, tokens: bytes | None) -> None:
+        """`tokens` were cut out of the body, and left null in their field."""
         if asked.explain:
             self._access.check(scope, "admin")
-        if (tokens or asked.token_ids, asked.prompt, asked.messages, asked.block_hashes).count(
-            None
-        ) != 3:
+        forms = (tokens, asked.token_ids, asked.prompt, asked.messages, asked.block_hashes)
+        if forms.count(None) != len(forms) - 1:
             raise BadInput(
                 "bad_prompt",
                 "Give exactly one of `token_ids`, `prompt`, `messages` and `block_hashes`.",
             )
-        model = self._service.fleet.model_with_adapter(asked.model, asked.lora_name)
-        if not (asked.lora_name or model.adapter or asked.cache_salt or asked.media):
-            return asked, model, _PLAIN
-        media = [Media(item.id, item.offset, item.length) for item in asked.media or ()]
-        return asked, model, Identity(asked.lora_name or model.adapter, asked.cache_salt, media)
 
-    async def _read(self, call: Call, route: str) -> tuple[RouteQuestion, Model, Prompt]:
-        body, tokens = cut_tokens(as_utf8(call.body), b"token_ids")
-        asked, model, identity = self._parse(call.scope, body, tokens)
-        prompts = self._service.prompts
-        if tokens or asked.token_ids is not None:
-            prompt = prompts.of_tokens(tokens or pack_tokens(asked.token_ids or ()), identity)
-        elif asked.block_hashes is not None:
+    def _identify(self, asked: RouteQuestion) -> tuple[Model, Identity]:
+        media = _media_of(asked) if asked.media else ()
+        return self._parser.identify(asked.model, asked.cache_salt, asked.lora_name, media)
+
+    async def _read(self, call: Call, route: str) -> tuple[RouteQuestion, Question]:
+        body = await decode_body(call.utf8, b"token_ids")
+        try:
+            asked = msgspec.convert(body.fields, RouteQuestion)
+        except DECODE_ERRORS as error:
+            raise bad_json(error) from None
+        self._check(call.scope, asked, body.tokens)
+        if asked.prompt is not None or asked.messages is not None:
+            extras = Asked(route, asked.lora_name, _media_of(asked), is_traffic=not asked.explain)
+            request = await self._parser.read(CHAT if asked.messages else COMPLETIONS, body, extras)
+            return asked, request.question
+        model, identity = self._identify(asked)
+        if asked.block_hashes is not None:
             prompt = self._of_hashes(asked, asked.block_hashes, model)
         else:
-            try:
-                text = Text(msgspec.json.decode(body), len(body), is_traffic=not asked.explain)
-            except DECODE_ERRORS as error:
-                raise bad_json(error) from None
-            prompt, _ = await prompts.of_text(route, model, text, identity)
-        for master in model.pools:
-            await master.confirm(prompt)
-        return asked, model, prompt
+            tokens = body.tokens or pack_tokens(asked.token_ids or ())
+            prompt = self._prompts.of_tokens(tokens, identity)
+        await confirm_in_pools(model, prompt)
+        return asked, Question(model.name, prompt)
 
     def _of_hashes(self, asked: RouteQuestion, hashes: list[int], model: Model) -> Prompt:
         if asked.block_size is None:
@@ -186,7 +229,7 @@ class Questions:
             raise BadInput(
                 "bad_prompt", "`block_hashes` already cover the salt and media. Drop those."
             )
-        self._service.prompts.check_length(len(hashes) * asked.block_size)
+        self._prompts.check_length(len(hashes) * asked.block_size)
         learnt = {t.index.learnt_shape.block_size for t in model.targets if t.index.learnt_shape}
         if learnt and asked.block_size not in learnt:
             raise BadInput(
@@ -200,6 +243,18 @@ def checked_hashes(hashes: list[int]) -> bytes:
     if hashes and not -(2**63) <= min(hashes) <= max(hashes) < 2**64:
         raise BadInput("bad_field", "Each of `block_hashes` must fit in 64 bits.")
     return pack_hashes(hashes)
+
+
+def _media_of(asked: RouteQuestion) -> list[Media]:
+    return [Media(item.id, item.offset, item.length) for item in asked.media or ()]
+
+
+def _explained(decision: Decision) -> RouteAnswer:
+    answer = _answer_of(decision)
+    answer.candidates = candidates_of(decision)
+    if decision.prefill:
+        answer.prefill_candidates = candidates_of(decision.prefill)
+    return answer
 
 
 def _answer_of(decision: Decision) -> RouteAnswer:
@@ -227,7 +282,7 @@ def _overlaps(model: Model, prompt: Prompt, now: float) -> dict[str, WorkerOverl
         for tier in target.index.main_group.tiers:
             name = tier.name.lower()
             entry.tiers[name] = max(entry.tiers.get(name, 0), match[tier])
-        tokens = match[Tier.DISK]
+        tokens = match[ANY_TIER]
         if target.worker.pool:
             entry.tiers["pool"] = in_pool = pooled[target.worker.pool]
             to_load, tokens = max(0, in_pool - tokens), max(tokens, in_pool)

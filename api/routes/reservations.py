@@ -2,21 +2,20 @@
 
 import time
 
-from fastapi import APIRouter
+from api.http.routes import Routes
+from router.scheduling.scheduler import Scheduler
 
-from router.service.service import Service
 
-
-def reservation_routes(service: Service) -> APIRouter:
-    routes = APIRouter(prefix="/v1/reservations", tags=["Questions"])
+def reservation_routes(scheduler: Scheduler) -> Routes:
+    routes = Routes("api", "reservations", prefix="/v1/reservations", tags=["Questions"])
 
     @routes.post("/{id}/first-token", status_code=204)
     async def report_first_token(id: str) -> None:
         """The prefill is over. This is also how the router learns each worker's speed."""
-        service.ledger.report(id, time.monotonic(), finished=False)
+        scheduler.report(id, time.monotonic(), finished=False)
 
     @routes.delete("/{id}", status_code=204)
     async def release_reservation(id: str) -> None:
-        service.ledger.report(id, time.monotonic(), finished=True)
+        scheduler.report(id, time.monotonic(), finished=True)
 
     return routes

@@ -3,13 +3,15 @@
 import asyncio
 import time
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 from pydantic import BaseModel
 
+from api.http.routes import Routes
 from api.reporting.views import WorkerView, worker_view
 from router.core.errors import BadInput
+from router.fleet.fleet import Fleet
 from router.fleet.spec import WorkerFields, WorkerSpec
-from router.service.service import Service
+from router.membership.registry import WorkerRegistry
 
 _VIEWS_PER_TURN = 64
 
@@ -18,9 +20,9 @@ class WorkerList(BaseModel):
     workers: list[WorkerView]
 
 
-async def worker_views(service: Service) -> list[WorkerView]:
+async def worker_views(fleet: Fleet) -> list[WorkerView]:
     views = []
-    for number, worker in enumerate(list(service.fleet.workers.values()), 1):
+    for number, worker in enumerate(list(fleet.workers.values()), 1):
         if not worker.removed:
             views.append(worker_view(worker, time.monotonic()))
         if number % _VIEWS_PER_TURN == 0:
@@ -28,8 +30,8 @@ async def worker_views(service: Service) -> list[WorkerView]:
     return views
 
 
-def worker_routes(service: Service) -> APIRouter:
-    routes, registry = APIRouter(prefix="/v1/workers", tags=["Workers"]), service.registry
+def worker_routes(fleet: Fleet, registry: WorkerRegistry) -> Routes:
+    routes = Routes("admin", "workers", prefix="/v1/workers", tags=["Workers"])
 
     @routes.post("", status_code=201)
     async def add_worker(spec: WorkerSpec) -> WorkerView:
@@ -38,7 +40,7 @@ def worker_routes(service: Service) -> APIRouter:
 
     @routes.get("")
     async def list_workers() -> WorkerList:
-        return WorkerList(workers=await worker_views(service))
+        return WorkerList(workers=await worker_views(fleet))
 
     @routes.get("/{id:path}")
     async def get_worker(id: str) -> WorkerView:

@@ -16,8 +16,9 @@ import uvicorn
 
 from api.config.settings import Settings, is_loopback
 from api.http.access import Access
-from api.http.fast_path import express_protocol
-from api.server.front import Front
+from api.http.application import Application
+from api.http.fast_path import fast_path_protocol
+from api.server.app import create_app
 from router.core.errors import BadInput, CannotStart
 from router.core.machine import allow_many_files
 from router.fleet.spec import WorkerSpec, bracketed
@@ -81,7 +82,7 @@ async def running(settings: Settings) -> AsyncIterator[Running]:
         try:
             await service.start()
             _vet_known_workers(service, vet)
-            server = Server(_configuration(Front(service, access), settings))
+            server = Server(_configuration(create_app(service, access), settings))
             stopped = asyncio.create_task(server.serve([listener]))
             try:
                 yield Running(f"http://{bracketed(host)}:{port}", service, server, stopped)
@@ -127,10 +128,10 @@ def _vet_known_workers(service: Service, vet: Callable[[WorkerSpec], None]) -> N
         raise CannotStart(str(error)) from None
 
 
-def _configuration(front: Front, settings: Settings) -> uvicorn.Config:
+def _configuration(app: Application, settings: Settings) -> uvicorn.Config:
     return uvicorn.Config(
-        front,
-        http=express_protocol(front.route_at_once, settings.max_body_bytes),
+        app,
+        http=fast_path_protocol(app.fast_paths, settings.max_body_bytes),
         ws="none",
         interface="asgi3",
         lifespan="off",

@@ -1,7 +1,7 @@
 """Blocks that a rank should hold because a request was sent there."""
 
 from collections import OrderedDict
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from indexer.blocks.tables import RadixTables
 from indexer.kernel.packed import HASH_BYTES, hashes_in
@@ -9,35 +9,54 @@ from indexer.kernel.packed import HASH_BYTES, hashes_in
 MAX_PREDICTED_BLOCKS = 500_000
 
 
-class _Claim(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Claim:
+    """One prompt's predicted blocks, shared by the requests that sent that prompt."""
+
     keys: bytes
     expires_at: float
+    requests: int = 0
 
 
 class Predictions:
-    """A claim goes by its last key. The oldest go first when there are too many."""
+    """Owns a rank's claims, each named by its last key. When there are too many, the oldest go."""
 
     def __init__(self, radix_tables: RadixTables, owner: int) -> None:
         self._radix_tables, self._owner = radix_tables, owner
         self._table = radix_tables.open(owner, None)
-        self._brief: OrderedDict[int, _Claim] = OrderedDict()
-        self._lasting: OrderedDict[int, _Claim] = OrderedDict()
+        self._brief: OrderedDict[int, Claim] = OrderedDict()
+        self._lasting: OrderedDict[int, Claim] = OrderedDict()
         self._claimed_blocks = 0
 
-    def add(self, keys: bytes, expires_at: float, *, lasting: bool, most_blocks: int) -> None:
+    def add(
+        self, keys: bytes, expires_at: float, *, lasting: bool, most_blocks: int
+    ) -> Claim | None:
         """A lasting claim is one that no event will confirm."""
         if not keys:
-            return
-        name, claims = hashes_in(keys)[-1], self._lasting if lasting else self._brief
-        if name in claims and claims[name].keys == keys:  # a retry or a sibling only renews it
+            return None
+        name = hashes_in(keys)[-1]
+        claims = self._lasting if lasting else self._brief
+        claim = self._brief.get(name) or self._lasting.get(name) or Claim(keys, expires_at)
+        if name in claims and claim.keys == keys:  # A retry or a sibling only renews it.
             claims.move_to_end(name)
         else:
             self.withdraw(name)
             self._table.add(keys, keys)
             self._claimed_blocks += len(keys) // HASH_BYTES
-        claims[name] = _Claim(keys, expires_at)
+        claim.keys = keys
+        claim.expires_at = expires_at
+        claim.requests += 1
+        claims[name] = claim
         while len(self._table) > most_blocks or self._claimed_blocks > MAX_PREDICTED_BLOCKS:
             self.withdraw(next(iter(self._lasting or self._brief)))
+        return claim
+
+    def release(self, claim: Claim) -> None:
+        """One of the claim's requests failed. The claim goes when all of them have."""
+        claim.requests -= 1
+        name = hashes_in(claim.keys)[-1]
+        if not claim.requests and claim in (self._brief.get(name), self._lasting.get(name)):
+            self.withdraw(name)
 
     def withdraw(self, name: int) -> None:
         claim = self._brief.pop(name, None) or self._lasting.pop(name, None)

@@ -1,16 +1,21 @@
 """Opens tables in the shared radix, and frees closed ones without stalling the event loop."""
 
 from collections import deque
+from typing import Final
 
 from indexer.events.model import Tier
 from indexer.kernel import BlockTable, Radix
 
 Match = tuple[int, int, int, int]
-"""A prompt's cached tokens on a rank: on the GPU, with the CPU tier too, with the disk tier too,
-and on the GPU counting what is only predicted or inferred."""
+"""A prompt's cached tokens on one rank. A plain tuple, since the kernel makes one for each rank."""
 
+ON_GPU: Final = 0
+WITH_CPU: Final = 1
+"""On the GPU or in the CPU tier."""
+ANY_TIER: Final = 2
+EXPECTED: Final = 3
+"""On the GPU, counting blocks that are only predicted or inferred."""
 NO_MATCH: Match = (0, 0, 0, 0)
-EXPECTED = 3
 
 _VIEWS = {Tier.GPU: 0b1111, Tier.CPU: 0b0110, Tier.DISK: 0b0100, None: 0b1000}
 SWEEP_STEP = 20_000  # a millisecond or two

@@ -30,6 +30,13 @@ class NotFound(RouterError):
     status, type = 404, "not_found_error"
 
 
+class NoRoute(RouterError):
+    status, type = 404, "invalid_request_error"
+
+    def __init__(self, message: str) -> None:
+        super().__init__("route_not_found", message)
+
+
 class WrongMethod(RouterError):
     status, type = 405, "invalid_request_error"
 

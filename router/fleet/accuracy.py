@@ -11,14 +11,16 @@ _SILENT_SECONDS = 2.0
 
 
 class Accuracy:
+    """Owns one worker's counts of predicted and actual hits, and says when they disagree."""
+
     def __init__(self) -> None:
-        # Of every decision, whether or not a reply passes through the router.
+        # These count every decision, whether or not a reply passes through the router.
         self.routed = self.routed_prompt_tokens = self.routed_overlap_tokens = 0
         self.requests = self.prompt_tokens = self.predicted_tokens = 0
-        # Of replies that reported their cached tokens. The others are unknown, not zero.
+        # These count only replies that reported their cached tokens.
         self.checked = self.exact = 0
         self.checked_prompt_tokens = self.checked_predicted_tokens = self.actual_tokens = 0
-        # From the engine's own counters, since the router first read them.
+        # These follow the engine's own counters, from when the router first read them.
         self.engine_hit_tokens = self.engine_queried_tokens = 0.0
         self.counters_disagree = False
         self._misses: deque[bool] = deque(maxlen=_RECENT)
@@ -33,7 +35,7 @@ class Accuracy:
     def note_reply(
         self, prompt_tokens: int, predicted: int, actual: int | None, slack: int | None
     ) -> None:
-        """`slack` is how far off is still no miss; None where only an estimate was possible."""
+        """A prediction within `slack` tokens is no miss. With None it was only an estimate."""
         self.requests += 1
         self.prompt_tokens += prompt_tokens
         self.predicted_tokens += predicted

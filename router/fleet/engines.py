@@ -7,6 +7,8 @@ from router.fleet.spec import EngineName
 
 @dataclass(frozen=True, slots=True)
 class EngineProfile:
+    """What the router must know about one kind of engine."""
+
     name: EngineName
     owned_by: str = ""
     events_fix: str | None = None

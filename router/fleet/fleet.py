@@ -11,8 +11,11 @@ from router.load.traffic import Traffic
 
 
 class Fleet:
+    """Owns the workers, and finds those that serve a model, alias or adapter."""
+
     def __init__(self, index: Index, max_ranks: int = 4096) -> None:
-        self.index, self.max_ranks = index, max_ranks
+        self.index = index
+        self.max_ranks = max_ranks
         self.workers: dict[str, Worker] = {}
         self._serving: dict[str, list[Worker]] = {}
         self._models: dict[str, Model] = {}
@@ -27,10 +30,6 @@ class Fleet:
         del self.workers[worker.id]
         worker.removed = True
         worker.streams.close()
-
-    def changed(self) -> None:
-        """Call when a worker's state, names, role or capacity has changed."""
-        self._layout = -1
 
     def worker(self, id: str) -> Worker:
         if id not in self.workers:
@@ -70,7 +69,9 @@ class Fleet:
     def _refresh(self) -> None:
         if self._layout == self.index.layout:
             return
-        self._layout, self._models, self._serving = self.index.layout, {}, {}
+        self._layout = self.index.layout
+        self._models = {}
+        self._serving = {}
         for worker in self.workers.values():
             for name in dict.fromkeys([*worker.names, *worker.adapters]):
                 self._serving.setdefault(name, []).append(worker)

@@ -1,5 +1,7 @@
 """Whether a worker should get traffic, from its health checks and from the requests it fails."""
 
+from collections.abc import Callable
+
 _FAILED_CHECKS_TO_EJECT = 2
 _FAILED_REQUESTS_TO_EJECT = 3
 _FIRST_BAN_SECONDS = 2.0
@@ -7,7 +9,10 @@ _LONGEST_BAN_SECONDS = 30.0
 
 
 class Health:
-    def __init__(self) -> None:
+    """Owns whether one worker is up. It calls `on_change` when that may have changed."""
+
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
         self.up = False
         self.error: str | None = None
         self.key_refused = self.request_refused = False
@@ -23,7 +28,7 @@ class Health:
     def check_passed(self, now: float) -> None:
         self._failed_checks = 0
         if now >= self._banned_until:
-            self.up, self.error = True, None
+            self._set(True, None)
 
     def check_failed(self, why: str) -> None:
         self._failed_checks += 1
@@ -45,4 +50,9 @@ class Health:
 
     def _eject(self, why: str) -> None:
         self.ejections += self.up
-        self.up, self.error = False, why
+        self._set(False, why)
+
+    def _set(self, up: bool, error: str | None) -> None:
+        self.up = up
+        self.error = error
+        self._on_change()

@@ -3,29 +3,29 @@
 from indexer.blocks.index import Index, Matcher
 from router.fleet.worker import Worker
 from router.load.traffic import Traffic
-from router.policy.shortlist import LARGE_FLEET, Shortlist
 
 
 class Model:
-    """A picture of one moment: the fleet makes a new one whenever anything in it changes."""
+    """The targets that serve one name, by role. The fleet builds it anew when they change."""
 
     def __init__(self, name: str, workers: list[Worker], index: Index, traffic: Traffic) -> None:
-        self.name, self.workers, self.traffic = name, workers, traffic
+        self.name = name
+        self.workers = workers
+        self.traffic = traffic
         self.base = workers[0].model or name
         self.adapter = name if name in workers[0].adapters else None
         by_worker = {worker: worker.targets for worker in workers}
         self.targets = [target for targets in by_worker.values() for target in targets]
         self.pinned = {worker for worker, targets in by_worker.items() if len(targets) > 1}
         self.matcher = Matcher(index, (target.index for target in self.targets))
-        self.shape = self.matcher.shapes[0]  # the finest
+        self.shape = self.matcher.shapes[0]  # Shapes are sorted, so this has the smallest blocks.
         ready = [target for target in self.targets if target.worker.state == "ready"]
         self.prefillers = [target for target in ready if target.worker.spec.role == "prefill"]
         self.servers = [target for target in ready if target.worker.spec.role != "prefill"] or [
-            target  # a cold worker is better than none
+            target  # A cold worker is better than none.
             for target in self.targets
             if target.worker.state == "warming" and target.worker.spec.role != "prefill"
         ]
-        self.shortlist = Shortlist(self.servers) if len(self.servers) > LARGE_FLEET else None
         self.pools = list({worker.pool for worker in workers if worker.pool})
         for target in self.targets:
             target.load.capacity_tokens = target.worker.capacity_tokens or 2**62

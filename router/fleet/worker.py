@@ -21,6 +21,7 @@ from router.load.speed import Speed
 
 State = Literal["starting", "warming", "ready", "draining", "sleeping", "unhealthy"]
 _HEADER_SAFE = "".join(map(chr, range(0x20, 0x7F))).replace("%", "")
+_LAYOUT_INPUTS = frozenset(["spec", "facts", "gauges", "followers", "pool", "warming"])
 
 
 def header_text(text: str) -> bytes:
@@ -36,11 +37,18 @@ def identity_of(spec: WorkerSpec, created: str) -> str:
 
 
 class Target:
+    """One data-parallel rank of a worker: the unit that a request is sent to."""
+
     __slots__ = ("index", "load", "rank", "silence", "speed", "stream", "worker")
 
     def __init__(self, worker: "Worker", rank: int, stream: Stream) -> None:
-        self.worker, self.rank, self.stream, self.index = worker, rank, stream, stream.rank
-        self.load, self.speed, self.silence = Load(), worker.speed, Silence()
+        self.worker = worker
+        self.rank = rank
+        self.stream = stream
+        self.index = stream.rank
+        self.load = Load()
+        self.speed = worker.speed
+        self.silence = Silence()
 
     @property
     def pin(self) -> dict[str, str]:
@@ -49,13 +57,21 @@ class Target:
 
 
 class Worker:
+    """Owns what is known of one engine server, and notices changes that affect routing."""
+
+    _layout: tuple[object, ...] | None = None
+    """All that the fleet's `Model`s were built from, or None until the worker is whole."""
+
     def __init__(self, spec: WorkerSpec, created: str, index: Index, max_ranks: int) -> None:
-        self.spec, self.id = spec, spec.name
+        self.spec = spec
+        self.id = spec.name
         self.header_id = header_text(self.id)
         self.identity = identity_of(spec, created)
         self.facts: Facts | None = None
         self.gauges = Gauges()
-        self.health, self.accuracy, self.speed = Health(), Accuracy(), Speed()
+        self.health = Health(self._note_change)
+        self.accuracy = Accuracy()
+        self.speed = Speed()
         traits = EngineTraits(counts_copies=spec.report_mode != "full")
         self.streams = WorkerStreams(index, traits, max_ranks)
         self.followers: list[Follower] = []
@@ -66,7 +82,13 @@ class Worker:
         self.notices: dict[str, str] = {}
         """Problems that other parts have found, by code. Whoever sets one clears it."""
         self._targets: dict[int, Target] = {}
-        self.update_traits()
+        self._layout = ()
+        self._note_change()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name in _LAYOUT_INPUTS and self._layout is not None:
+            self._note_change()
 
     @property
     def state(self) -> State:
@@ -125,11 +147,16 @@ class Worker:
         )
         return [self.target(rank) for rank in sorted(streams) if rank or not is_elsewhere]
 
-    def update_traits(self) -> None:
-        traits, probed = self.streams.traits, self.facts.block_size if self.facts else None
-        block_size = self.spec.block_size or self.gauges.block_size or probed
-        if block_size != traits.block_size:
-            traits.block_size = block_size
+    def _note_change(self) -> None:
+        """Have the fleet build its models again, if this worker's part in them has changed."""
+        traits = self.streams.traits
+        probed = self.facts.block_size if self.facts else None
+        traits.block_size = self.spec.block_size or self.gauges.block_size or probed
+        sources = [follower.source for follower in self.followers]
+        sizes = (self.capacity_tokens, traits.block_size)
+        layout = (self.state, self.spec, self.facts, self.pool, sources, sizes)
+        if layout != self._layout:
+            self._layout = layout
             self.streams.index.note_relayout()
         traits.clear_drops_every_tier |= self.engine.clear_drops_every_tier
 

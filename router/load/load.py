@@ -1,14 +1,34 @@
-"""What one rank has in hand."""
+"""The work that one rank has been given and has not finished."""
 
-_BACKLOG_FLOOR = 0.1  # a first token that is overdue is still to come
+from collections import Counter
+
+from indexer.kernel.packed import hashes_in, pack_hashes
+
+_BACKLOG_FLOOR = 0.1  # A first token that is overdue is still to come.
 # Short prefills ride along in decode steps, so some of them leave a worker as good as idle.
 _SHORT_SECONDS, _SLACK_SECONDS = 0.02, 0.5
 GAUGES_STALE_SECONDS = 15.0
+_SAMPLE_TOKENS = 512
+
+
+def sample_keys(keys: bytes, block_size: int) -> bytes:
+    """The key of the block in which each 512 tokens of a prompt end."""
+    blocks = hashes_in(keys)
+    if _SAMPLE_TOKENS % block_size == 0:
+        step = _SAMPLE_TOKENS // block_size
+        return memoryview(keys).cast("Q")[step - 1 :: step].tobytes()
+    ends = range(_SAMPLE_TOKENS, len(blocks) * block_size + 1, _SAMPLE_TOKENS)
+    # Several samples may end in one large block, and each needs a name of its own.
+    return pack_hashes(blocks[(end - 1) // block_size] ^ end for end in ends)
 
 
 class Load:
+    """Owns one rank's requests, tokens in flight and prefill backlog."""
+
     __slots__ = (
         "_peak_requests",
+        "_sample_users",
+        "_samples",
         "_with_slack_until",
         "awaited_seconds",
         "awaiting",
@@ -22,20 +42,24 @@ class Load:
         "requests",
         "tokens",
         "turn",
+        "unstarted",
         "unwatched_until",
     )
 
     def __init__(self) -> None:
         self.requests = self.tokens = 0
         self.capacity_tokens = 2**62
-        self.turn = 0  # of the last request sent here, so that ties go round
-        self.eviction_share = 0.0  # from 0, with room to spare, to 1, when it evicts fresh blocks
-        # Prefills whose first token we will see.
+        self.unstarted = 0  # These requests are not known to have had their first token.
+        self._sample_users: Counter[int] = Counter()
+        self._samples = 0
+        self.turn = 0  # Ties go to the rank whose last request had the earliest turn.
+        self.eviction_share = 0.0  # It is 0 with room to spare, and 1 when fresh blocks go.
+        # These prefills count until their first token is seen.
         self.awaiting = 0
         self.awaited_seconds = self.prefill_since = 0.0
-        # Those whose first token we may never see drain by the clock.
+        # Prefills whose first token may never be seen drain by the clock.
         self.unwatched_until = self._with_slack_until = 0.0
-        self.prefilled_seconds = 0.0  # all that was ever sent, to tell decode time from prefill
+        self.prefilled_seconds = 0.0  # The running total tells decode time from prefill time.
         self.outside_running = self.outside_waiting = self.gauges_at = 0.0
         self._peak_requests = 0
 
@@ -49,14 +73,28 @@ class Load:
         left, floor = awaited - (now - self.prefill_since), _BACKLOG_FLOOR * awaited
         return left if left > floor else floor
 
-    def add_request(self, tokens: int) -> None:
+    @property
+    def distinct_tokens(self) -> int:
+        """Tokens in flight, with a prefix that several requests share counted once."""
+        return self.tokens - _SAMPLE_TOKENS * (self._samples - len(self._sample_users))
+
+    def add_request(self, tokens: int, sampled_keys: bytes) -> None:
         self.requests += 1
         self.tokens += tokens
         self._peak_requests = max(self._peak_requests, self.requests)
+        if sampled_keys:
+            samples = hashes_in(sampled_keys)
+            self._sample_users.update(samples)
+            self._samples += len(samples)
 
-    def remove_request(self, tokens: int) -> None:
+    def remove_request(self, tokens: int, sampled_keys: bytes) -> None:
         self.requests -= 1
         self.tokens -= tokens
+        users = self._sample_users
+        for key in hashes_in(sampled_keys):
+            self._samples -= 1
+            if (count := users.pop(key)) > 1:
+                users[key] = count - 1
 
     def add_unwatched(self, seconds: float, now: float) -> float:
         """Return when it should be done. Idle time is not banked."""

@@ -11,11 +11,11 @@ ATTENTION_PAIR_SECONDS = 1e-9
 STEP_SECONDS = 0.01
 KV_READ_SECONDS = 30e-9
 
-_REMEMBERED_SECONDS = 30.0  # of guessed work: older observations fade
-_FADE_PER_SECOND = 0.01  # so that a worker once slow is tried again
-_SAME_SPEED = 1.25  # closer than this is noise, and must not outweigh a cached prefix
-_NEGLIGIBLE = 0.05  # of the guess: timings this short are mostly the network's
-_TELLING_WORK = 512 * TOKEN_SECONDS  # a shorter prefill says more about overhead than about speed
+_REMEMBERED_SECONDS = 30.0  # Observations fade after this much guessed work.
+_FADE_PER_SECOND = 0.01  # They fade with time too, so a worker once slow is tried again.
+_SAME_SPEED = 1.25  # A smaller difference is noise, and must not outweigh a cached prefix.
+_NEGLIGIBLE = 0.05  # A timing below this share of the guess is mostly the network's.
+_TELLING_WORK = 512 * TOKEN_SECONDS  # A shorter prefill shows overhead more than speed.
 
 
 def prefill_work(start: float, end: float) -> float:
@@ -29,7 +29,7 @@ class _Ratio:
     __slots__ = ("_guessed", "_observed", "_trust")
 
     def __init__(self, trust: float) -> None:
-        self._trust = trust  # how much work it takes to weigh as much as the prior
+        self._trust = trust  # This much work weighs as much as the prior.
         self._observed = self._guessed = 0.0
 
     def add(self, observed: float, guessed: float) -> None:
@@ -45,7 +45,7 @@ class _Ratio:
         return max(1e-3, (self._observed + self._trust * prior) / (self._guessed + self._trust))
 
     def relative_to(self, fleet: "_Ratio") -> float:
-        """In steps, so that workers of one kind come out exactly equal."""
+        """This ratio over the fleet's, rounded to steps so that like workers are equal."""
         usual = fleet._observed / fleet._guessed if fleet._guessed else 1.0
         steps = math.log((self.value(usual) + _NEGLIGIBLE) / (usual + _NEGLIGIBLE), _SAME_SPEED)
         return 1.0 if abs(steps) < 1 else _SAME_SPEED ** round(steps)
@@ -58,7 +58,7 @@ class Pace:
 
     def __init__(self) -> None:
         self.prefill = self.decode = 1.0
-        self.overhead_seconds = 2 * STEP_SECONDS  # what even a cached prompt takes
+        self.overhead_seconds = 2 * STEP_SECONDS  # Even a cached prompt takes this long.
         self.prefills, self.decodes = _Ratio(0.2), _Ratio(1.0)
 
     def note_prefill(self, seconds: float, work: float) -> None:

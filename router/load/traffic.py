@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from router.load.speed import Pace
 
 _SMOOTHING = 0.02
-_COMMON_TURNS = 4  # a prefix that comes back this often stays in use, however slow the traffic
+_COMMON_TURNS = 4  # A prefix that returns this often stays in use, however slow the traffic.
 _PREFIXES_PER_GENERATION = 20_000
 
 
 @dataclass(slots=True)
-class Use:
+class PrefixUse:
     """The recent requests whose longest cached prefix ended at one key."""
 
     since: float
@@ -24,16 +24,18 @@ class Use:
 
 
 class Traffic:
+    """Owns one model's running averages, and the record of which prefixes are in use."""
+
     def __init__(self) -> None:
         self.pace = Pace()
         self.turn = 0
         self.output_tokens = 256.0
         self.prompt_tokens = self.uncached_tokens = 1024.0
         self.revisit_share = 0.0
-        """Of requests: those that found a prefix which had lain unused in some cache."""
+        """The share of requests that hit a cached prefix which nothing else was using."""
         self._outputs = 0
-        self._uses: dict[int, Use] = {}
-        self._older_uses: dict[int, Use] = {}
+        self._uses: dict[int, PrefixUse] = {}
+        self._older_uses: dict[int, PrefixUse] = {}
 
     def note_prompt(self, tokens: int, uncached: int) -> None:
         self.prompt_tokens += _SMOOTHING * (tokens - self.prompt_tokens)
@@ -46,18 +48,18 @@ class Traffic:
             tokens - self.output_tokens
         )
 
-    def use_of(self, prefix: int, now: float) -> Use | None:
-        """None unless it is in use now."""
+    def use_of(self, prefix: int, now: float) -> PrefixUse | None:
+        """The prefix's recent requests, or None if it is not in use now."""
         use = self._uses.get(prefix) or self._older_uses.get(prefix)
         if use and (use.latest_end >= now or self.turn - use.turn <= _COMMON_TURNS):
             return use
         return None
 
     def note_use(self, prefix: int, prompt: int | None, now: float, until: float) -> None:
-        """`prompt` tells a question asked again, which is no new request, from another one."""
+        """`prompt` names a plain question's prompt, so that asking it again is no new request."""
         use = self.use_of(prefix, now)
         if use is None:
-            use = Use(now, prompt or 0, until)
+            use = PrefixUse(now, prompt or 0, until)
             self.revisit_share += _SMOOTHING
         elif prompt != use.last_prompt:
             use.last_prompt = prompt or 0

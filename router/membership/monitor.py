@@ -22,12 +22,14 @@ from router.fleet.probe import probe
 from router.fleet.worker import Worker
 
 log = logging.getLogger(__name__)
-_CHECKS_PER_PROBE = 5  # adapters come and go
-_CHECKS_PER_SECOND = 100  # over the whole fleet; a large one is checked less often
+_CHECKS_PER_PROBE = 5  # Probes are repeated because adapters come and go.
+_CHECKS_PER_SECOND = 100  # The limit is for the whole fleet, so a large one is checked less often.
 
 
 @dataclass(slots=True)
 class MonitorDependencies:
+    """What every worker's monitor uses."""
+
     fleet: Fleet
     options: RouterOptions
     zmq: zmq.asyncio.Context
@@ -38,8 +40,11 @@ class MonitorDependencies:
 
 
 class WorkerMonitor:
+    """Owns the task that checks one worker, and the sockets that follow its events."""
+
     def __init__(self, worker: Worker, dependencies: MonitorDependencies) -> None:
-        self.worker, self._dependencies = worker, dependencies
+        self.worker = worker
+        self._dependencies = dependencies
         self.restored, self.tried = asyncio.Event(), asyncio.Event()
         self._checks_since_probe = 0
         self._gauges_read_at = time.monotonic()
@@ -55,7 +60,6 @@ class WorkerMonitor:
 
     def spec_changed(self) -> None:
         self._checks_since_probe = _CHECKS_PER_PROBE
-        self.worker.update_traits()
         if self.restored.is_set():
             self._follow()
 
@@ -73,12 +77,9 @@ class WorkerMonitor:
     async def _check(self) -> None:
         self._follow()
         if self.worker.client:
-            before = (self.worker.state, self.worker.facts, self.worker.capacity_tokens)
+            before = self.worker.state
             await self._check_engine(self.worker.client)
-            self.worker.update_traits()
-            if before != (self.worker.state, self.worker.facts, self.worker.capacity_tokens):
-                self._dependencies.fleet.changed()
-                self._log_change(before[0])
+            self._log_change(before)
         self.tried.set()
 
     def _log_change(self, before: str) -> None:
@@ -98,8 +99,6 @@ class WorkerMonitor:
             if probes:
                 facts = await probe(client, worker.spec)
                 health.key_refused, self._checks_since_probe = False, 0
-                if facts != worker.facts:
-                    self._dependencies.fleet.changed()
                 worker.facts = facts
                 self._follow()
             if probes or not worker.engine.health_generates:
@@ -153,7 +152,7 @@ class WorkerMonitor:
             )
 
     def _note_new_process(self, now: float) -> None:
-        """Sequence numbers may have shown it already. If not, new sockets drop what is queued."""
+        """Reset the ranks whose sequence numbers have not yet shown the engine's restart."""
         streams = self.worker.streams.by_rank.values()
         unaware = [stream for stream in streams if stream.restarted_at < self._gauges_read_at]
         for stream in unaware:
@@ -176,11 +175,11 @@ class WorkerMonitor:
             follower.close()
             if follower.source.events not in [source.events for source in wanted]:
                 follower.stream.restart(time.monotonic())
-        worker.followers = []
+        followers = []
         worker.notices.pop("bad_endpoint", None)
         for source in wanted:
             try:
-                worker.followers.append(
+                followers.append(
                     kept.get(source)
                     or Follower(
                         dependencies.zmq,
@@ -191,4 +190,4 @@ class WorkerMonitor:
                 )
             except (BadEndpoint, TooManyRanks) as error:
                 worker.notices["bad_endpoint"] = str(error)
-        dependencies.fleet.changed()
+        worker.followers = followers

@@ -31,20 +31,20 @@ def _fields_of(spec: WorkerSpec) -> Fields:
 
 
 class WorkerRegistry:
+    """Owns the list of wanted workers, and has the supervisor match it."""
+
     def __init__(
         self, supervisor: Supervisor, records: Records, vet: Callable[[WorkerSpec], None]
     ) -> None:
         """`vet` may refuse a registration."""
-        self._supervisor, self._fleet, self._records, self._vet = (
-            supervisor,
-            supervisor.fleet,
-            records,
-            vet,
-        )
+        self._supervisor = supervisor
+        self._fleet = supervisor.fleet
+        self._records = records
+        self._vet = vet
         self._listed: dict[str, _Listed] = {}
         self.refused: dict[str, str] = {}
         """Workers that should be there and cannot be, with why."""
-        records.listeners["worker"] = self._settle
+        records.listeners["worker"] = self._reconcile
 
     def publish(self, source: str, everyone: Iterable[Found]) -> None:
         now, current = microseconds(), {found.spec.name: found for found in everyone}
@@ -52,16 +52,16 @@ class WorkerRegistry:
             id for id, x in self._listed.items() if x.source == source and id not in current
         ]:
             del self._listed[id]
-            self._settle(id)
+            self._reconcile(id)
         for id, found in current.items():
             old = self._listed.get(id)
             if old is None or (old.source == source and old.found != found) or id in self.refused:
                 is_same = old is not None and old.found.incarnation == found.incarnation
                 self._listed[id] = _Listed(source, found, old.since if old and is_same else now)
-                self._settle(id)
+                self._reconcile(id)
 
     async def find(self, id: str) -> Worker:
-        """Another replica may have registered it a moment ago."""
+        """Get a worker, even one that another replica registered a moment ago."""
         if id not in self._fleet.workers:
             await self._records.refresh()
         return self._fleet.worker(id)
@@ -127,7 +127,7 @@ class WorkerRegistry:
             )
 
     async def _await_start(self, id: str, undo: bool) -> Worker:
-        """So that a live engine can be routed to as soon as the caller has its answer."""
+        """Wait for the first probe, so that a live engine serves once the caller is answered."""
         worker = self._fleet.worker(id)
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_PROBE_SECONDS):
@@ -137,11 +137,11 @@ class WorkerRegistry:
             raise BadInput("bad_endpoint", why)
         return worker
 
-    def _settle(self, id: str) -> None:
+    def _reconcile(self, id: str) -> None:
         self.refused.pop(id, None)
         try:
             wanted = self._wanted(id)
-            self._supervisor.put(*wanted) if wanted else self._supervisor.dismiss(id)
+            self._supervisor.put(*wanted) if wanted else self._supervisor.remove(id)
         except ValueError as error:
             why = explained(error.errors()) if isinstance(error, ValidationError) else str(error)
             self.refused[id] = f"The worker {quoted(id)} is left out. {why}"

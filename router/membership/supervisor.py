@@ -14,13 +14,17 @@ from router.membership.monitor import MonitorDependencies, WorkerMonitor
 
 
 class Supervisor:
+    """Owns each worker's monitor, HTTP client and pool, from when it is added until it goes."""
+
     def __init__(
         self,
         dependencies: MonitorDependencies,
         http: aiohttp.ClientSession,
         on_leave: Callable[[Worker], None],
     ) -> None:
-        self._dependencies, self._http, self._on_leave = dependencies, http, on_leave
+        self._dependencies = dependencies
+        self._http = http
+        self._on_leave = on_leave
         self.fleet = dependencies.fleet
         self.monitors: dict[str, WorkerMonitor] = {}
         self.pools: dict[PoolLayout, PoolMaster] = {}
@@ -32,21 +36,20 @@ class Supervisor:
         return not worker.removed and self.monitor(worker).restored.is_set()
 
     def put(self, spec: WorkerSpec, incarnation: str) -> None:
-        """The index survives every change but one that makes it another engine."""
+        """Add or update a worker. Its index is kept unless it has become another engine."""
         worker = self.fleet.workers.get(spec.name)
         if worker and worker.identity == identity_of(spec, incarnation):
             if worker.spec != spec:
                 worker.spec = spec
-                self._equip(worker)
+                self._connect(worker)
                 self.monitor(worker).spec_changed()
         else:
-            self.dismiss(spec.name)
+            self.remove(spec.name)
             worker = self.fleet.add(spec, incarnation)
-            self._equip(worker)
+            self._connect(worker)
             self.monitors[worker.id] = WorkerMonitor(worker, self._dependencies)
-        self.fleet.changed()
 
-    def dismiss(self, id: str) -> None:
+    def remove(self, id: str) -> None:
         if id not in self.monitors:
             return
         monitor = self.monitors.pop(id)
@@ -63,7 +66,7 @@ class Supervisor:
         for pool in self.pools.values():
             pool.close()
 
-    def _equip(self, worker: Worker) -> None:
+    def _connect(self, worker: Worker) -> None:
         spec, shared_key = worker.spec, self._dependencies.options.worker_key
         if spec.url:
             key = spec.api_key or (shared_key.get_secret_value() if shared_key else None)

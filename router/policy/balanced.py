@@ -20,7 +20,7 @@ INTERFERENCE_WEIGHT = 0.1
 KV_READ_WEIGHT = 0.15
 EVICTION_WEIGHT = 8.0
 _HALF_PAIR = 0.5 * ATTENTION_PAIR_SECONDS
-_LEAST_OUTSIDE_TOKENS = 256  # others' prompts need not be as well cached as ours
+_LEAST_OUTSIDE_TOKENS = 256  # Other callers' prompts may be less well cached than ours.
 _TERMS = (
     "backlog",
     "prefill",

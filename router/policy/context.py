@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from indexer.blocks.tables import EXPECTED, NO_MATCH, Match
-from indexer.events.model import Tier
+from indexer.blocks.tables import ANY_TIER, EXPECTED, NO_MATCH, WITH_CPU, Match
 from indexer.keys.prompt import Prompt
 from indexer.pools.master import PoolMaster
 from router.fleet.worker import Target
@@ -16,6 +15,8 @@ _CPU_LOAD, _POOL_LOAD, _DISK_LOAD = 0.15, 0.35, 0.5
 
 @dataclass(slots=True)
 class RoutingContext:
+    """One prompt, and what each worker has cached of it, at one moment."""
+
     prompt: Prompt
     now: float
     traffic: Traffic
@@ -36,9 +37,9 @@ class RoutingContext:
         tokens, loading = match[EXPECTED], 0.0
         pool = self.pooled.get(target.worker.pool, 0)
         for further, share in (
-            (match[Tier.CPU], _CPU_LOAD),
+            (match[WITH_CPU], _CPU_LOAD),
             (pool, _POOL_LOAD),
-            (match[Tier.DISK], _DISK_LOAD),
+            (match[ANY_TIER], _DISK_LOAD),
         ):
             if further > tokens:
                 tokens, loading = further, loading + share * (further - tokens)

@@ -10,6 +10,8 @@ from router.policy.context import Costs, RoutingContext
 
 @dataclass(slots=True)
 class Question:
+    """What the chooser is told about a request."""
+
     model: str
     prompt: Prompt
     policy: str | None = None
@@ -22,7 +24,10 @@ class Question:
 
 @dataclass(slots=True)
 class Decision:
+    """The target chosen for a request, and why. It adds no load until it is reserved."""
+
     model: str
+    base_model: str
     target: Target
     context: RoutingContext
     overlap_tokens: int
@@ -31,9 +36,10 @@ class Decision:
     reason: str
     pins_rank: bool
     revision: int
-    """Of the target's index when it was read."""
+    """The revision of the target's index that the decision read."""
     costs: Costs | None = None
     prefill: "Decision | None" = None
+    """The prefill worker's part, where the request is split."""
 
     @property
     def seconds(self) -> float:

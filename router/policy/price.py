@@ -6,7 +6,7 @@ from router.fleet.worker import Target
 from router.load.speed import KV_READ_SECONDS, prefill_work
 from router.policy.context import RoutingContext
 
-# A resting prefix is worth waiting for, but a long one not in proportion to its length.
+# A cached prefix that no request is using is worth waiting for. The price falls with its length.
 _HIGHEST, _LOWEST, _EXTRA_SECONDS = 24.0, 4.0, 6.0
 _IN_USE = 8.0
 _BURST_SECONDS = 1.0
@@ -16,9 +16,9 @@ _REQUESTS_TO_SHARE = 8
 
 
 def recomputation_price(context: RoutingContext, targets: Sequence[Target]) -> float:
-    """For each second of that compute.
+    """The multiplier on the time spent recomputing a prefix that another worker holds.
 
-    Nothing if the prefix is hot. Below nothing if it stays so: later requests share the bill.
+    It is zero for a hot prefix, and negative when many requests will share the new copy.
     """
     now, traffic, best = context.now, context.traffic, context.best_tokens
     use = traffic.use_of(context.best_key, now)
@@ -31,7 +31,7 @@ def recomputation_price(context: RoutingContext, targets: Sequence[Target]) -> f
             return _REQUESTS_TO_SHARE / use.requests - 1
         if use.second_latest_end >= now and (is_settled or _is_swamped(context, targets)):
             return 0.0
-    # It may yet prove to be a system prompt. Waiting pays only if it is most of this prompt.
+    # The prefix may be a system prompt, so waiting pays only if it is most of this prompt.
     return _IN_USE * (best / context.prompt.length) ** 2
 
 

@@ -3,21 +3,23 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, islice
 
-from indexer.blocks.tables import Match
+from indexer.blocks.tables import EXPECTED, WITH_CPU, Match
 from router.fleet.worker import Target
 from router.policy.simple import busyness
 
 LARGE_FLEET = 32
 _WARMEST, _LIGHTEST = 8, 6
-_FEW = 24  # holders that are quicker to find by name than by going down the ranking
+_FEW = 24  # This many holders are quicker to look up than to find in the ranking.
 _RERANK_SECONDS = 0.05
 
 
 def _warmth(match: Match) -> tuple[int, int, int]:
-    return max(match), match[3], match[1]
+    return max(match), match[EXPECTED], match[WITH_CPU]
 
 
 class Shortlist:
+    """Owns a ranking of one model's targets by load, from which it picks a few candidates."""
+
     def __init__(self, targets: Sequence[Target]) -> None:
         self._lightest_first = {target.index.id: target for target in targets}
         self._ranked_at = -_RERANK_SECONDS
@@ -51,7 +53,7 @@ class Shortlist:
         return [ranked[id] for id in dict.fromkeys([*warm, *islice(ranked, _LIGHTEST)])]
 
     def note_chosen(self, target: Target) -> None:
-        """It is no longer among the lightest, as far as is known before the next ranking."""
+        """Move a target that was just given work to the end, until the next ranking."""
         if self._lightest_first.pop(target.index.id, None):
             self._lightest_first[target.index.id] = target
 

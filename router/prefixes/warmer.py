@@ -15,13 +15,14 @@ from router.fleet.client import CallFailed
 from router.fleet.fleet import Fleet
 from router.fleet.model import Model
 from router.fleet.worker import Target, Worker
+from router.policy.prediction import Prediction
 from router.prefixes.catalog import Attempt, Catalog, Prefix
 from router.prompts.request import Identity, Prompts
 from router.prompts.text import Text
-from router.scheduling.ledger import Ledger, Prediction
-from router.scheduling.queue import BACKED_UP_SECONDS
+from router.scheduling.holding import BACKED_UP_SECONDS
+from router.scheduling.scheduler import Scheduler
 
-PAUSE_SECONDS = 0.25  # between requests, of which one is in flight at a time
+PAUSE_SECONDS = 0.25  # One request is in flight at a time, with this pause after it.
 _REQUEST_SECONDS = 30.0
 _GATE_SECONDS = 30.0
 _AWAIT_EVENTS_SECONDS = 1.0
@@ -30,17 +31,23 @@ _MAX_DOUBLINGS = 6
 
 
 class Warmer:
+    """Owns the warming requests, and keeps a new worker from traffic until it is warm."""
+
     def __init__(
         self,
         fleet: Fleet,
         catalog: Catalog,
         prompts: Prompts,
-        ledger: Ledger,
+        scheduler: Scheduler,
         options: RouterOptions,
         may_send: Callable[[Worker], bool],
     ) -> None:
-        self._fleet, self._catalog, self._prompts = fleet, catalog, prompts
-        self._ledger, self._options, self._may_send = ledger, options, may_send
+        self._fleet = fleet
+        self._catalog = catalog
+        self._prompts = prompts
+        self._scheduler = scheduler
+        self._options = options
+        self._may_send = may_send
         self._gated_since: dict[Worker, float] = {}
         self.outcomes: Counter[str] = Counter()
 
@@ -51,7 +58,7 @@ class Warmer:
                 prefix.attempts.pop(worker.id, None)
 
     def worker_down(self, worker: Worker) -> None:
-        """It may be restarting, and no event would take back a copy that was only predicted."""
+        """Drop its predicted copies: it may be restarting, and no event would remove them."""
         for prefix in self._catalog.prefixes.values():
             for target in worker.targets:
                 if prefix.prompt and (keys := prefix.prompt.keys(target.index.shape)):
@@ -63,7 +70,6 @@ class Warmer:
             if is_warm or now - since > _GATE_SECONDS:
                 worker.warming = False
                 del self._gated_since[worker]
-                self._fleet.changed()
 
     def holders(self, prefix: Prefix) -> dict[Worker, Target]:
         model, prompt = self._model(prefix), prefix.prompt
@@ -196,5 +202,5 @@ class Warmer:
             seconds = min(self._options.affinity_seconds, 2 * self._options.prefix_refresh_seconds)
             prediction = Prediction(prompt.keys(target.index.shape), seconds, True)
             prediction.enter(target, now)
-            if self._ledger.peers:
-                self._ledger.peers.charged(target, 0.0, prediction)
+            if self._scheduler.peers:
+                self._scheduler.peers.charged(target, 0.0, prediction)

@@ -5,8 +5,10 @@ from collections.abc import Callable
 
 from router.fleet.fleet import Fleet
 from router.fleet.worker import Target
+from router.policy.prediction import Prediction
 from router.replicas.messages import Charged, Closed, Listing, Message, Opened, Started
-from router.scheduling.ledger import Ledger, Prediction, Reservation
+from router.scheduling.reservation import Reservation
+from router.scheduling.scheduler import Scheduler
 
 DEAD_AFTER_SECONDS = 5.0
 _MAX_REMEMBERED_ENDS = 50_000
@@ -31,10 +33,13 @@ def _describe(reservation: Reservation, prediction: Prediction | None) -> Opened
 
 
 class SharedLoad:
-    """The ledger's `Peers`."""
+    """Owns the exchange of load with other replicas. It is the scheduler's `Peers`."""
 
-    def __init__(self, fleet: Fleet, ledger: Ledger, send: Callable[[Message], None]) -> None:
-        self._fleet, self._ledger, self._send = fleet, ledger, send
+    def __init__(self, fleet: Fleet, scheduler: Scheduler, send: Callable[[Message], None]) -> None:
+        self._fleet = fleet
+        self._scheduler = scheduler
+        self._ledger = scheduler.ledger
+        self._send = send
         self.heard_at: dict[str, float] = {}
         # A release can overtake the opening, or a listing that was already on its way.
         self._ended: OrderedDict[str, None] = OrderedDict()
@@ -75,16 +80,16 @@ class SharedLoad:
             case Opened():
                 self._open(message, now)
             case Started(id) if id in self._ledger.open:
-                self._ledger.first_token(self._ledger.open[id], now, tell=False)
+                self._scheduler.first_token(self._ledger.open[id], now, tell=False)
             case Closed(id, failed):
                 self._note_end(id)
                 if id in self._ledger.open:
-                    self._ledger.close(self._ledger.open[id], now, failed=failed, tell=False)
+                    self._scheduler.release(self._ledger.open[id], now, failed=failed, tell=False)
             case Listing(reservations):
                 self._keep_only(replica, {opened.id for opened in reservations}, now)
                 for opened in reservations:
                     self._open(opened, now)
-                    if opened.id in self._ended:  # its owner may never have heard
+                    if opened.id in self._ended:  # Its owner may never have heard of its end.
                         self._send(Closed(opened.id, False))
 
     def _target(self, id: str, rank: int) -> Target | None:
@@ -97,23 +102,21 @@ class SharedLoad:
             target = self._target(opened.worker, opened.rank)
             if target is None:
                 return
-            if opened.prediction:
-                opened.prediction.enter(target, now)
-            if opened.id in self._ended:
-                return
             seconds = 0.0 if opened.started else opened.seconds
             reservation = Reservation(
                 opened.id, target, opened.tokens, seconds, opened.watched, now
             )
-            reservation.prediction = opened.prediction
+            reservation.predict(opened.prediction, now)
+            if opened.id in self._ended:
+                return
             self._ledger.enter(reservation, now)
         if opened.started:
-            self._ledger.first_token(reservation, now, tell=False)
+            self._scheduler.first_token(reservation, now, tell=False)
 
     def _keep_only(self, replica: str, ids: set[str], now: float) -> None:
         for id in [id for id in self._ledger.open if id.startswith(replica) and id not in ids]:
             if id in self._ledger.open:
-                self._ledger.close(self._ledger.open[id], now, tell=False)
+                self._scheduler.release(self._ledger.open[id], now, tell=False)
 
     def _note_end(self, id: str) -> None:
         self._ended[id] = None

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from router.scheduling.ledger import Prediction
+from router.policy.prediction import Prediction
 
 
 class Charged(Struct, tag=True, array_like=True, gc=False):

@@ -26,7 +26,7 @@ from router.replicas.messages import (
 from router.replicas.pushes import SharedPushes
 from router.replicas.store import RedisStore
 from router.responses.homes import ResponseHomes
-from router.scheduling.ledger import Ledger
+from router.scheduling.scheduler import Scheduler
 from router.state.records import Records, StoreDown
 
 _BEAT_SECONDS = 1.0
@@ -35,12 +35,12 @@ _UNCLAIMED_SECONDS = 600.0
 
 class Replica:
     def __init__(
-        self, url: str, prefix: str, fleet: Fleet, ledger: Ledger, homes: ResponseHomes
+        self, url: str, prefix: str, fleet: Fleet, scheduler: Scheduler, homes: ResponseHomes
     ) -> None:
         self._fleet, self._homes = fleet, homes
-        self.link = Link(url, prefix, ledger.replica)
+        self.link = Link(url, prefix, scheduler.ledger.replica)
         self.store, self.channel = RedisStore(self.link), Channel(self.link)
-        self.load = ledger.peers = SharedLoad(fleet, ledger, self.channel.send)
+        self.load = scheduler.peers = SharedLoad(fleet, scheduler, self.channel.send)
         homes.on_noted = lambda id, worker: self.channel.send(Responded(id, worker))
         self._pushes, self._tasks = SharedPushes(self.link, self.channel.send), Tasks()
         self._records_changed, self._pushed = asyncio.Event(), asyncio.Event()

@@ -1,10 +1,10 @@
-"""Picks the worker for a question. Changes no load: `Ledger` does that."""
+"""Picks the worker for a question. Changes no load: `Scheduler` does that."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
-from indexer.blocks.tables import NO_MATCH
-from indexer.events.model import Tier
+from indexer.blocks.tables import ANY_TIER, NO_MATCH
 from indexer.kernel import xxh3
 from indexer.kernel.packed import hashes_in
 from indexer.keys.prompt import Prompt
@@ -13,11 +13,12 @@ from router.core.errors import BadInput, Unavailable, quoted
 from router.fleet.fleet import Fleet
 from router.fleet.model import Model
 from router.fleet.worker import Target
-from router.load.speed import TOKEN_SECONDS, prefill_work
+from router.load.speed import STEP_SECONDS, TOKEN_SECONDS, prefill_work
 from router.policy.balanced import balanced
 from router.policy.context import Costs, Policy, RoutingContext
 from router.policy.decision import Decision, Question
 from router.policy.eviction import rate_evictions
+from router.policy.shortlist import LARGE_FLEET, Shortlist
 from router.policy.simple import least_loaded, overlap, round_robin
 
 POLICIES: Mapping[str, Policy] = {
@@ -33,10 +34,15 @@ _BLIND_REASONS: Mapping[Policy, str] = {round_robin: "round_robin", least_loaded
 
 
 class Chooser:
+    """Owns the choice of worker: matches a prompt against the index, and asks the policy."""
+
     def __init__(
         self, fleet: Fleet, default: str, policies: Mapping[str, Policy] = POLICIES
     ) -> None:
-        self.fleet, self._default, self._policies = fleet, default, policies
+        self.fleet = fleet
+        self._default = default
+        self._policies = policies
+        self._shortlists: WeakKeyDictionary[Model, Shortlist] = WeakKeyDictionary()
 
     def decide(
         self,
@@ -45,7 +51,9 @@ class Chooser:
         *,
         explain: bool = False,
         held_seconds: Mapping[Target, float] = _NOTHING_HELD,
+        prefer: Collection[Target] = (),
     ) -> Decision:
+        """Where any eligible target is in `prefer`, the choice is among those."""
         policy = self._policies.get(question.policy or self._default)
         if policy is None:
             raise BadInput(
@@ -59,26 +67,65 @@ class Chooser:
         context = RoutingContext(
             prompt, now, model.traffic, model.matcher.match(prompt), pooled, held_seconds
         )
-        servers = _eligible(model.servers, question)
+        servers = _eligible(model.servers, question, prefer)
         if not servers:
             raise _no_worker(model, question)
         if question.bound_to and servers[0].worker.id == question.bound_to:
             return _choose(model, policy, context, servers, explain, "previous_response")
         if model.prefillers and question.may_split:
-            prefillers = _eligible(model.prefillers, question)
+            prefillers = _eligible(model.prefillers, question, prefer)
             if split := _split(model, policy, context, servers, prefillers, explain):
                 return split
-        if model.shortlist and policy is balanced and servers is model.servers:
-            likely = model.shortlist.pick(context.matches, now, _name_of(prompt))
+        if len(servers) > LARGE_FLEET and policy is balanced and servers is model.servers:
+            if (shortlist := self._shortlists.get(model)) is None:
+                shortlist = self._shortlists[model] = Shortlist(servers)
+            likely = shortlist.pick(context.matches, now, _name_of(prompt))
             decision = _choose(model, policy, context, likely, False, turn=0)
-            if explain:  # every candidate's costs, beside the answer that a plain question gets
+            if explain:  # List every candidate's costs, but keep the shortlist's answer.
                 decision.costs = {}
                 policy(context, servers, decision.costs)
             return decision
         return _choose(model, policy, context, servers, explain)
 
+    def decide_held(
+        self,
+        question: Question,
+        now: float,
+        held_seconds: Mapping[Target, float],
+        free: Collection[Target],
+    ) -> Decision:
+        """Decide for a held request, which waits for a busy target only if it gains by that."""
+        decision = self.decide(question, now, held_seconds=held_seconds)
+        leg = decision.prefill or decision
+        policy = self._policies[question.policy or self._default]
+        if leg.target in free or policy is balanced:  # Only `balanced` prices the wait itself.
+            return decision
+        other = self.decide(question, now, held_seconds=held_seconds, prefer=free)
+        is_as_warm = (other.prefill or other).overlap_tokens >= leg.overlap_tokens
+        return other if is_as_warm or policy in _BLIND_REASONS else decision
+
+    def note_sent(
+        self, decision: Decision, seconds: float, prompt_id: int | None, now: float
+    ) -> None:
+        """Let later choices know of this one. `prompt_id` is given for a plain question."""
+        context = decision.context
+        leg = decision.prefill or decision
+        traffic = context.traffic
+        load = leg.target.load
+        load.turn = traffic.turn
+        traffic.note_prompt(context.prompt.length, context.prompt.length - leg.overlap_tokens)
+        if context.best_tokens:
+            decoding = traffic.output_tokens * STEP_SECONDS * traffic.pace.decode
+            until = now + load.backlog(now) + seconds + decoding
+            traffic.note_use(context.best_key, prompt_id, now, until)
+        if len(self.fleet.index.ranks) > LARGE_FLEET and (
+            shortlist := self._shortlists.get(self.fleet.model(decision.model))
+        ):
+            shortlist.note_chosen(decision.target)
+
     def refresh(self, now: float, elapsed: float) -> None:
-        """What changes too slowly to work out for each decision."""
+        """Update what changes too slowly to work out for each decision."""
+        self.fleet.index.expire(now)
         for name in {worker.model for worker in self.fleet.workers.values() if worker.model}:
             model = self.fleet.model(name)
             rate_evictions(model.targets, model.traffic, now)
@@ -88,7 +135,9 @@ class Chooser:
                 target.load.expire_gauges(now)
 
 
-def _eligible(targets: Sequence[Target], question: Question) -> Sequence[Target]:
+def _eligible(
+    targets: Sequence[Target], question: Question, prefer: Collection[Target]
+) -> Sequence[Target]:
     if targets and (question.exclude or question.needs_url):
         usable = [
             target
@@ -98,7 +147,9 @@ def _eligible(targets: Sequence[Target], question: Question) -> Sequence[Target]
         ]
         targets = targets if len(usable) == len(targets) else usable
     if question.bound_to:
-        return [target for target in targets if target.worker.id == question.bound_to] or targets
+        targets = [target for target in targets if target.worker.id == question.bound_to] or targets
+    if prefer:
+        targets = [target for target in targets if target in prefer] or targets
     return targets
 
 
@@ -139,6 +190,7 @@ def _choose(
     cached, loading = context.reach(target)
     return Decision(
         model.name,
+        model.base,
         target,
         context,
         cached,
@@ -151,7 +203,7 @@ def _choose(
 
 
 def _name_of(prompt: Prompt) -> int:
-    """The same on every replica, unlike `hash`."""
+    """A hash of the prompt that, unlike `hash`, is the same on every replica."""
     return xxh3(prompt.tokens[-_TAIL_BYTES:], prompt.length)
 
 
@@ -182,7 +234,7 @@ def _reason(context: RoutingContext, target: Target, cached: int) -> str:
         return "load"
     if not cached:
         return "short_prompt" if prompt.reusable < target.index.shape.block_size else "no_overlap"
-    if cached <= context.matches.get(target.index.id, NO_MATCH)[Tier.DISK]:
+    if cached <= context.matches.get(target.index.id, NO_MATCH)[ANY_TIER]:
         return "cache_hit"
     if cached <= context.pooled.get(target.worker.pool, 0):
         return "pool_hit"
@@ -206,12 +258,14 @@ def _split(
         alone = _choose(model, policy, context, servers, explain)
         if 2 * alone.overlap_tokens > length:
             return alone
-    # A copy, because the two legs have different best prefixes.
+    # The decode leg gets a copy, because the two legs have different best prefixes.
     decoding = replace(context)
     prefill = _choose(model, policy, context, prefillers, explain)
     turn = _name_of(context.prompt) if context.is_cached else None
     decode = _choose(model, least_loaded, decoding, servers, explain, "split", turn)
     if decode.target.worker.spec.role != "decode":
         return None
-    decode.context, decode.work, decode.prefill = context, 0.0, prefill
+    decode.context = context
+    decode.work = 0.0
+    decode.prefill = prefill
     return decode

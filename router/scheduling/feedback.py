@@ -1,24 +1,14 @@
-"""Sets an engine's own account of a request beside the prediction, and corrects the index."""
+"""Compares a reply's cached tokens with the prediction, and corrects the index."""
 
-from typing import NamedTuple
-
-from indexer.blocks.tables import NO_MATCH
-from indexer.events.model import Tier
-from router.scheduling.ledger import Reservation
+from indexer.blocks.tables import ANY_TIER, NO_MATCH
+from router.policy.decision import Decision
+from router.scheduling.usage import Usage
 
 
-class Usage(NamedTuple):
-    """None is unknown, not zero."""
-
-    prompt_tokens: int | None = None
-    cached_tokens: int | None = None
-    output_tokens: int | None = None
-
-
-def check_reply(reservation: Reservation, usage: Usage, batches_before: int, now: float) -> None:
+def check_reply(decision: Decision, usage: Usage, batches_before: int, now: float) -> None:
     """`batches_before` is how many event batches the rank had sent when the request left."""
-    decision, target = reservation.decision, reservation.target
-    if decision is None or target.worker.removed:
+    target = decision.target
+    if target.worker.removed:
         return
     prompt, predicted = decision.context.prompt, decision.overlap_tokens
     block_size, actual = target.index.shape.block_size, usage.cached_tokens
@@ -32,7 +22,7 @@ def check_reply(reservation: Reservation, usage: Usage, batches_before: int, now
     target.worker.accuracy.note_reply(length, predicted, actual, block_size if is_exact else None)
 
     match = decision.context.matches.get(target.index.id, NO_MATCH)
-    computed = length - max(match[Tier.DISK], actual or 0)
+    computed = length - max(match[ANY_TIER], actual or 0)
     if computed > block_size or (length > block_size and not batches_before):
         target.silence.note_request(batches_before, now)
     is_same_prompt = prompt.exact and usage.prompt_tokens in (None, prompt.length)

@@ -1,102 +1,50 @@
-"""A request in flight, and what its timings teach about its worker."""
+"""The load that one request puts on one rank."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from indexer.blocks.predictions import Claim
 from router.fleet.worker import Target
-from router.load.speed import STEP_SECONDS
-from router.policy.decision import Decision
-
-_DEFAULT_AFFINITY_TOKENS = 2_000_000
-_MOSTLY_DECODE_TOKENS = 16
-
-
-class Prediction(NamedTuple):
-    keys: bytes
-    seconds: float
-    lasting: bool
-
-    def enter(self, target: Target, now: float) -> None:
-        tokens = target.worker.capacity_tokens if self.lasting else None
-        most_blocks = (tokens or _DEFAULT_AFFINITY_TOKENS) // target.index.shape.block_size
-        target.index.predictions.add(
-            self.keys, now + self.seconds, lasting=self.lasting, most_blocks=most_blocks
-        )
+from router.load.traffic import Traffic
+from router.policy.prediction import Prediction
 
 
 @dataclass(slots=True, eq=False)
 class Reservation:
+    """A request in flight on one rank. It keeps no prompt, since a caller may hold it for long."""
+
     id: str
     target: Target
     tokens: int
     seconds: float
+    """Its expected prefill time."""
     watched: bool
     """Whether its first token will be reported."""
     opened_at: float
-    decision: Decision | None = None
-    """None for one that another replica made."""
+    traffic: Traffic | None = None
+    """Its model's traffic, or None if another replica made the reservation."""
+    work: float = 0.0
+    """Its prefill in guessed seconds, before any measured speed is applied."""
+    sampled_keys: bytes = b""
+    """Some of its block keys, by which `Load` counts a shared prefix once."""
     prediction: Prediction | None = None
+    claim: Claim | None = None
+    """The prediction's entry in the index."""
     lease: "Reservation | None" = None
     """The prefill worker's share, held until the decode side has pulled its blocks."""
     due_at: float = 0.0
+    """When its prefill should end, if no first token will be reported."""
     first_token_at: float | None = None
     prefilled_mark: float = 0.0
+    """The rank's total prefill seconds when this request began to decode."""
     kv_tokens_mark: int = 0
+    """The rank's tokens in flight at that moment."""
 
+    def predict(self, prediction: Prediction | None, now: float) -> None:
+        self.prediction = prediction
+        self.claim = prediction.enter(self.target, now) if prediction else None
 
-def learn_from_first_token(reservation: Reservation, decision: Decision, now: float) -> None:
-    target, opened_at = reservation.target, reservation.opened_at
-    load = target.load
-    if not decision.work or (reservation.watched and load.unwatched_until > opened_at):
-        return  # the time would include prefills that nobody reports
-    was_alone = (
-        load.awaiting == 1
-        if reservation.watched
-        else load.unwatched_until <= max(now, reservation.due_at)
-    )
-    target.speed.note_prefill(
-        decision.context.traffic.pace,
-        now - max(opened_at, load.prefill_since),
-        decision.work,
-        was_idle=load.prefill_since <= opened_at,
-        was_alone=was_alone,
-    )
-
-
-def learn_from_reply(reservation: Reservation, decision: Decision, tokens: int, now: float) -> None:
-    target, traffic = reservation.target, decision.context.traffic
-    load, pace = target.load, traffic.pace
-    traffic.note_output(tokens)
-    # Other requests' prefills stall decoding, and are not the worker's slowness.
-    stalled = load.prefilled_seconds - reservation.prefilled_mark
-    if reservation.first_token_at is not None:
-        if tokens > 1:
-            kv_tokens = (reservation.kv_tokens_mark + load.tokens) / 2
-            seconds = now - reservation.first_token_at
-            target.speed.note_decode(
-                pace, max(seconds - stalled, 0.3 * seconds), tokens - 1, kv_tokens
-            )
-        return
-    # Without a stream there is only the total. It teaches whichever phase took most of it.
-    seconds = now - reservation.opened_at
-    if reservation.lease:
-        if reservation.lease.first_token_at is None:
-            return  # the time is two workers', in unknown shares
-        seconds = now - reservation.lease.first_token_at
-    decoding = (tokens - 1) * STEP_SECONDS * pace.decode * target.speed.decode
-    if tokens < _MOSTLY_DECODE_TOKENS or decoding < reservation.seconds:
-        if decision.work:
-            own = min(seconds, now - load.prefill_since) - min(decoding, 0.5 * seconds)
-            was_idle = load.prefill_since <= reservation.opened_at
-            target.speed.note_prefill(
-                pace,
-                own,
-                decision.work,
-                was_idle=was_idle,
-                was_alone=was_idle and load.requests == 1,
-            )
-            if not load.awaiting:
-                load.prefill_since = now
-    else:
-        rest = seconds - stalled - max(0.0, reservation.due_at - reservation.opened_at)
-        target.speed.note_decode(pace, max(rest, 0.3 * seconds), tokens - 1, load.tokens)
+    def retract_prediction(self) -> None:
+        """The request failed, so it is no reason to expect its blocks."""
+        if self.claim and not self.target.worker.removed:
+            self.target.index.predictions.release(self.claim)
+        self.claim = None

@@ -4,11 +4,9 @@ import asyncio
 import time
 
 from indexer.kernel import release_free_memory
+from router.fleet.fleet import Fleet
 from router.prefixes.warmer import Warmer
 from router.prompts.reader import PromptReader
-from router.scheduling.chooser import Chooser
-from router.scheduling.ledger import Ledger
-from router.scheduling.queue import HoldingQueue
 
 TICK_SECONDS = 0.1
 _SLOW_SECONDS = 0.5
@@ -16,30 +14,20 @@ _TRIM_AFTER_BLOCKS = 30_000
 
 
 class Housekeeping:
-    def __init__(
-        self,
-        chooser: Chooser,
-        ledger: Ledger,
-        queue: HoldingQueue,
-        reader: PromptReader,
-        warmer: Warmer,
-    ) -> None:
-        self._chooser, self._ledger, self._queue = chooser, ledger, queue
-        self._reader, self._warmer = reader, warmer
-        self._fleet, self._index = chooser.fleet, chooser.fleet.index
+    """Owns the periodic work that is not the scheduler's: notices, timeouts and freeing memory."""
+
+    def __init__(self, fleet: Fleet, reader: PromptReader, warmer: Warmer) -> None:
+        self._fleet = fleet
+        self._index = fleet.index
+        self._reader = reader
+        self._warmer = warmer
         self._slow_at = time.monotonic()
         self._trimmed_at_blocks = 0
 
     async def tick(self) -> None:
         now = time.monotonic()
-        self._ledger.expire(now)
-        self._queue.expire(now)
         if now - self._slow_at >= _SLOW_SECONDS:
-            elapsed, self._slow_at = now - self._slow_at, now
-            self._index.expire(now)
-            await asyncio.sleep(0)
-            self._chooser.refresh(now, elapsed)
-            await asyncio.sleep(0)
+            self._slow_at = now
             self._reader.refresh_notices(now)
             self._warmer.open_gates(now)
             for worker in self._fleet.workers.values():

@@ -26,12 +26,14 @@ from router.membership.registry import WorkerRegistry
 from router.membership.supervisor import Supervisor
 from router.prefixes.catalog import Catalog
 from router.prefixes.warmer import PAUSE_SECONDS, Warmer
+from router.prompts.body import BodyParser
 from router.prompts.reader import PromptReader
 from router.prompts.request import Prompts
 from router.responses.homes import ResponseHomes
 from router.scheduling.chooser import Chooser
-from router.scheduling.dispatch import Dispatcher
-from router.scheduling.ledger import Ledger
+from router.scheduling.clock import SchedulerClock
+from router.scheduling.scheduler import Scheduler
+from router.scheduling.tracker import TrackerDependencies
 from router.service.housekeeping import TICK_SECONDS, Housekeeping
 from router.state.folder import Folder
 from router.state.records import Records, StoreDown
@@ -48,31 +50,44 @@ _LAST_SAVE_SECONDS = 20.0
 
 
 class Service:
-    """Build it on the running event loop, call `start`, and in the end `close`."""
+    """Owns every part of one router. Build it on the running loop, `start` it, then `close` it."""
 
     def __init__(
         self, options: RouterOptions, vet: Callable[[WorkerSpec], None] = lambda _: None
     ) -> None:
-        self.options, self.ready = options, False
+        self.options = options
+        self.ready = False
         self.discoveries = discoveries(options)
         self.index = Index(options.max_blocks or memory_bytes() // 2 // BYTES_PER_BLOCK)
         self.fleet = Fleet(self.index, options.max_ranks)
-        self.ledger, self.history = Ledger(self.fleet, options), DecisionHistory(self.fleet)
+        self.history = DecisionHistory(self.fleet)
+        self.scheduler = Scheduler(Chooser(self.fleet, options.policy), self.history, options)
+        self._clock = SchedulerClock(self.scheduler)
         self.homes = ResponseHomes()
         self.replica = self._join_replicas()
         self.recorder = Recorder(options.record) if options.record else None
         self.folder = Folder(options.state_dir) if options.state_dir else None
         self.stores = [s for s in (self.replica and self.replica.store, self.folder) if s]
-        self.records, self.snapshots = Records(self.stores), Snapshots(self.fleet, self.stores)
+        self.records = Records(self.stores)
+        self.snapshots = Snapshots(self.fleet, self.stores)
 
-        chooser = Chooser(self.fleet, options.policy)
-        self.dispatcher = Dispatcher(chooser, self.ledger, self.history, options)
         self.prompts = Prompts(PromptReader(self.fleet, options), options.max_prompt_tokens)
+        self.parser = BodyParser(self.fleet, self.prompts, self.homes)
+        self.tracking = TrackerDependencies(
+            self.scheduler,
+            self.fleet,
+            self.history,
+            self.homes,
+            self.recorder,
+            self.prompts.reader.suspect,
+        )
         self.catalog = Catalog(self.records)
         self.warmer = Warmer(
-            self.fleet, self.catalog, self.prompts, self.ledger, options, self._may_warm
+            self.fleet, self.catalog, self.prompts, self.scheduler, options, self._may_warm
         )
-        self.http, self._zmq, self._tasks = new_http_session(), new_context(), Tasks()
+        self.http = new_http_session()
+        self._zmq = new_context()
+        self._tasks = Tasks()
         dependencies = MonitorDependencies(
             self.fleet,
             options,
@@ -83,9 +98,7 @@ class Service:
         )
         self.supervisor = Supervisor(dependencies, self.http, self.snapshots.retire)
         self.registry = WorkerRegistry(self.supervisor, self.records, vet)
-        self._housekeeping = Housekeeping(
-            chooser, self.ledger, self.dispatcher.queue, self.prompts.reader, self.warmer
-        )
+        self._housekeeping = Housekeeping(self.fleet, self.prompts.reader, self.warmer)
         self._unheard = {discovery.name for discovery in self.discoveries}
 
     async def start(self) -> None:
@@ -109,7 +122,7 @@ class Service:
 
     async def close(self) -> None:
         await self._tasks.close()
-        self.dispatcher.close()
+        self._clock.close()
         self.supervisor.close()
         if self.replica:
             await self.replica.stop()
@@ -139,10 +152,10 @@ class Service:
     def _join_replicas(self) -> "Replica | None":
         if self.options.redis_url is None:
             return None
-        from router.replicas.replica import Replica  # a lone router need not load the client
+        from router.replicas.replica import Replica  # A lone router need not load Redis's client.
 
         url = self.options.redis_url.get_secret_value()
-        return Replica(url, self.options.redis_prefix, self.fleet, self.ledger, self.homes)
+        return Replica(url, self.options.redis_prefix, self.fleet, self.scheduler, self.homes)
 
     def _publish(self, source: str, found: list[Found]) -> None:
         self.registry.publish(source, found)
@@ -155,11 +168,11 @@ class Service:
     def _may_warm(self, worker: Worker) -> bool:
         leads = self.replica is None or self.replica.link.leads
         # Held requests are waiting for exactly such a newcomer.
-        return self.ready and leads and (worker.warming or not self.dispatcher.queue.size)
+        return self.ready and leads and (worker.warming or not self.scheduler.queue.size)
 
     async def _each_step(self) -> None:
         self.history.advance()
-        if not self.replica:  # which syncs more often
+        if not self.replica:  # A replica reads its records more often than this.
             await self.records.refresh()
 
     async def _become_ready(self) -> None:

@@ -15,8 +15,8 @@ from router.telemetry.trace import TRACE_BLOCK
 
 
 @dataclass(slots=True)
-class Standing:
-    """What those routers track for a worker."""
+class WorkerState:
+    """A simulated worker, with the counts of load that other routers keep for it."""
 
     engine: SimulatedEngine
     hardware: Hardware
@@ -29,7 +29,7 @@ class Standing:
 class _Option:
     target: Target
     cached: int
-    worker: Standing
+    worker: WorkerState
 
 
 _Rule = Callable[[list[_Option], int, Sequence[int]], _Option]
@@ -92,9 +92,9 @@ RULES: dict[str, _Rule] = {
 }
 
 
-def as_policy(rule: _Rule, standings: dict[Target, Standing]) -> Policy:
+def as_policy(rule: _Rule, states: dict[Target, WorkerState]) -> Policy:
     def policy(context: RoutingContext, targets: Sequence[Target], costs: Costs | None) -> Target:
-        options = [_Option(t, context.reach(t)[0], standings[t]) for t in targets]
+        options = [_Option(t, context.reach(t)[0], states[t]) for t in targets]
         blocks = memoryview(context.prompt.keys(targets[0].index.shape)).cast("Q").tolist()
         return rule(options, context.prompt.length, blocks).target
 

@@ -1,4 +1,4 @@
-"""Replays a trace through the real index, policy and queue, against modelled engines."""
+"""Replays a trace through the real index, scheduler and tracker, against modelled engines."""
 
 import math
 import statistics
@@ -16,19 +16,22 @@ from router.core.errors import RouterError
 from router.fleet.fleet import Fleet
 from router.fleet.spec import WorkerSpec
 from router.fleet.worker import Target
-from router.policy.decision import Decision, Question
+from router.policy.decision import Question
+from router.prompts.body import COMPLETIONS, ParsedRequest
+from router.responses.homes import ResponseHomes
 from router.scheduling.chooser import POLICIES, Chooser
-from router.scheduling.ledger import Ledger, Reservation
-from router.scheduling.queue import HoldingQueue
-from router.simulation.baselines import RULES, Standing, as_policy
+from router.scheduling.scheduler import Scheduler
+from router.scheduling.submission import Assignment
+from router.scheduling.tracker import RequestTracker, TrackerDependencies
+from router.scheduling.usage import Usage
+from router.simulation.baselines import RULES, WorkerState, as_policy
 from router.simulation.engine import Hardware, Job, SimulatedEngine
 from router.simulation.workload import Arrival
+from router.telemetry.history import DecisionHistory
 from router.telemetry.trace import TRACE_BLOCK
 
 POLICY_NAMES = (*POLICIES, *RULES)
 EVENT_DELAY_SECONDS = 0.05
-_RECONSIDER_SECONDS = 0.05
-_TURN_SECONDS = 0.001
 _MODEL = "simulated"
 
 
@@ -58,13 +61,14 @@ class Result:
 
 
 class Simulation:
-    """The policy learns only what a router could: events, first tokens and finished replies."""
+    """Owns the clock and the modelled engines, and is the scheduler's front end.
+
+    The router learns only what it could in service: events, first tokens and finished replies.
+    """
 
     def __init__(self, policy: str, hardware: Sequence[Hardware], *, hold: bool = True) -> None:
-        options = RouterOptions(hold=hold and policy == "balanced", max_requests=2**31)
-        self._index = Index()
-        fleet = Fleet(self._index, max_ranks=len(hardware))
-        self._standings: dict[Target, Standing] = {}
+        fleet = Fleet(Index(), max_ranks=len(hardware))
+        self._workers: dict[Target, WorkerState] = {}
         for number, machine in enumerate(hardware):
             spec = WorkerSpec(
                 id=str(number),
@@ -72,81 +76,70 @@ class Simulation:
                 block_size=TRACE_BLOCK,
                 capacity_tokens=machine.cache_tokens,
             )
-            self._standings[fleet.add(spec).target(0)] = Standing(SimulatedEngine(machine), machine)
-        chosen = as_policy(RULES[policy], self._standings) if policy in RULES else POLICIES[policy]
-        self._chooser = Chooser(fleet, policy, {policy: chosen})
-        self._ledger = Ledger(fleet, options)
-        self._ledger.on_freed = self._reconsider_soon
-        self._queue = HoldingQueue(self._chooser, options)
-        self._in_flight: dict[Job, Reservation] = {}
+            target = fleet.add(spec).target(0)
+            self._workers[target] = WorkerState(SimulatedEngine(machine), machine)
+        rule = as_policy(RULES[policy], self._workers) if policy in RULES else POLICIES[policy]
+        history = DecisionHistory(fleet)
+        history.next_sample_at = math.inf  # There is no dashboard to take samples for.
+        # The other policies are baselines, and stand for routers that hold nothing.
+        options = RouterOptions(hold=hold and policy == "balanced", max_requests=2**31)
+        self._scheduler = Scheduler(Chooser(fleet, policy, {policy: rule}), history, options)
+        self._tracking = TrackerDependencies(self._scheduler, fleet, history, ResponseHomes())
+        self._in_flight: dict[Job, RequestTracker] = {}
         self._undelivered: deque[tuple[float, Target, Batch]] = deque()
-        self._now = self._reconsider_at = self._housekeeping_at = 0.0
+        self._now = 0.0
         self.finished_jobs: list[Job] = []
-        self._served = dict.fromkeys(self._standings, 0)
+        self._served = dict.fromkeys(self._workers, 0)
         self._rejected = 0
 
     def run(
         self, arrivals: Sequence[Arrival], on_progress: Callable[[], None] = lambda: None
     ) -> Result:
-        upcoming, workers = deque(arrivals), list(self._standings.items())
-        while upcoming or self._in_flight or self._queue.size:
-            target, standing = min(workers, key=lambda worker: worker[1].engine.busy_until)
-            step_at = standing.engine.busy_until
+        upcoming = deque(arrivals)
+        workers = list(self._workers.items())
+        while upcoming or self._in_flight or self._scheduler.queue.size:
+            target, state = min(workers, key=lambda worker: worker[1].engine.busy_until)
+            step_at = state.engine.busy_until
             arrival_at = upcoming[0].at if upcoming else math.inf
-            self._advance(
-                min(step_at, arrival_at, self._reconsider_at if self._queue.size else math.inf)
-            )
+            self._advance(min(step_at, arrival_at, self._scheduler.next_wake))
             if self._now == step_at:
-                standing.engine.complete_plan(self)
+                state.engine.complete_plan(self)
                 self._publish(target)
             elif self._now == arrival_at:
                 self._arrive(upcoming.popleft())
                 on_progress()
-            if self._queue.size and self._reconsider_at <= self._now:
-                self._queue.reconsider(self._now)
-                self._reconsider_at = self._now + _RECONSIDER_SECONDS
+            else:
+                self._scheduler.tick(self._now)
         return self._result()
 
     def first_token(self, job: Job, now: float) -> None:
-        reservation = self._in_flight[job]
-        assert reservation.decision is not None
-        self._standings[reservation.target].pending_tokens -= (
-            job.length - reservation.decision.overlap_tokens
-        )
-        self._ledger.first_token(reservation, now)
+        tracker = self._in_flight[job]
+        decision = tracker.assignment.decision
+        self._workers[decision.target].pending_tokens -= job.length - decision.overlap_tokens
+        tracker.on_first_token(now)
 
     def finished(self, job: Job, now: float) -> None:
-        reservation = self._in_flight.pop(job)
-        standing = self._standings[reservation.target]
-        standing.requests -= 1
+        tracker = self._in_flight.pop(job)
+        state = self._workers[tracker.assignment.decision.target]
+        state.requests -= 1
         for block in job.blocks:
-            standing.active_blocks[block] -= 1
-            if not standing.active_blocks[block]:
-                del standing.active_blocks[block]
-        self._ledger.close(reservation, now, output_tokens=job.output)
+            state.active_blocks[block] -= 1
+            if not state.active_blocks[block]:
+                del state.active_blocks[block]
+        tracker.on_end(now, Usage(job.length, job.cached, job.output))
+        tracker.finish(now)
         self.finished_jobs.append(job)
-
-    def _reconsider_soon(self) -> None:
-        # Like the event loop, it takes what happens at one moment together.
-        self._reconsider_at = (
-            min(self._reconsider_at, self._now + _TURN_SECONDS)
-            if self._queue.size
-            else self._now + _TURN_SECONDS
-        )
 
     def _advance(self, now: float) -> None:
         self._now = now
         while self._undelivered and self._undelivered[0][0] <= now:
             due_at, target, batch = self._undelivered.popleft()
             target.stream.apply(batch, target.stream.next_seq, due_at)
-        if now - self._housekeeping_at >= 1.0:
-            self._index.expire(now)
-            self._queue.expire(now)
-            self._chooser.refresh(now, now - self._housekeeping_at)
-            self._housekeeping_at = now
+        if now < self._scheduler.next_wake:  # The service also ticks between wakes.
+            self._scheduler.tick(now)
 
     def _publish(self, target: Target) -> None:
-        engine = self._standings[target].engine
+        engine = self._workers[target].engine
         if engine.events:
             self._undelivered.append(
                 (self._now + EVENT_DELAY_SECONDS, target, Batch(engine.events))
@@ -155,31 +148,28 @@ class Simulation:
 
     def _arrive(self, arrival: Arrival) -> None:
         job = Job(arrival.at, arrival.length, arrival.output, list(hashes_in(arrival.keys)))
-        question = Question(
-            _MODEL, Prompt.from_keys(arrival.keys, Shape(TRACE_BLOCK), arrival.length)
-        )
-        decision = self._chooser.decide(question, self._now)
-        if self._queue.lets_through(decision, self._now):
-            self._dispatch(job, decision)
-            return
-        self._reconsider_soon()
+        prompt = Prompt.from_keys(arrival.keys, Shape(TRACE_BLOCK), arrival.length)
+        request = ParsedRequest(COMPLETIONS, Question(_MODEL, prompt), streams=True)
+        tracker = RequestTracker(self._tracking, request, self._now)
+        send = partial(self._send, job, tracker)
         try:
-            self._queue.hold(question, decision, self._now, partial(self._dispatch, job))
-        except RouterError:
-            self._rejected += 1
+            if assignment := tracker.submit(send, self._now):
+                send(assignment)
+        except RouterError as error:
+            send(error)
 
-    def _dispatch(self, job: Job, decision: Decision | RouterError) -> None:
-        if isinstance(decision, RouterError):
+    def _send(self, job: Job, tracker: RequestTracker, outcome: Assignment | RouterError) -> None:
+        if isinstance(outcome, RouterError):
             self._rejected += 1
             return
-        self._in_flight[job] = self._ledger.reserve(
-            decision, self._now, watched=True, expires=False
-        )
-        standing = self._standings[decision.target]
-        standing.requests += 1
-        standing.pending_tokens += job.length - decision.overlap_tokens
-        standing.active_blocks.update(job.blocks)
-        standing.engine.submit(job, self._now)
+        decision = outcome.decision
+        self._in_flight[job] = tracker
+        tracker.on_status(200)
+        state = self._workers[decision.target]
+        state.requests += 1
+        state.pending_tokens += job.length - decision.overlap_tokens
+        state.active_blocks.update(job.blocks)
+        state.engine.submit(job, self._now)
         self._served[decision.target] += 1
         self._publish(decision.target)
 

@@ -34,7 +34,7 @@ _read_columns = attrgetter(*_HISTORY_COLUMNS.values())
 
 
 class Histogram:
-    """prometheus_client's takes a lock and ten times as long, on the hottest path."""
+    """Counts values in buckets. prometheus_client's takes a lock, and ten times as long."""
 
     def __init__(self, *bounds: float) -> None:
         self.bounds: Sequence[float] = bounds
@@ -47,9 +47,13 @@ class Histogram:
 
 
 class DecisionHistory:
+    """Owns the totals, histograms and recent samples that describe the router's decisions."""
+
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self.reasons: Counter[str] = Counter()
+        self.fallbacks: Counter[str] = Counter()
+        """The times that something was given up or tried again, by kind."""
         self.decision_seconds = Histogram(1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 1e-3, 2.5e-3, 0.01, 0.1)
         self.first_token_seconds = Histogram(0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
         self.latest: deque[dict[str, Any]] = deque(maxlen=_LATEST_DECISIONS)

@@ -1,6 +1,5 @@
 """Reads request traces in Mooncake's JSON Lines format."""
 
-import codecs
 import gzip
 import io
 import zlib
@@ -11,6 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from indexer.events.decode import DECODE_ERRORS
+from router.core.text import as_utf8
 
 TRACE_BLOCK = 512
 
@@ -49,8 +49,7 @@ def _open_text(path: Path) -> io.TextIOWrapper:
     data = path.read_bytes()
     if data.startswith(b"\x1f\x8b"):
         data = gzip.decompress(data)
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return io.TextIOWrapper(io.BytesIO(data), "utf-16" if is_utf16 else "utf-8", errors="replace")
+    return io.TextIOWrapper(io.BytesIO(as_utf8(data)), "utf-8", errors="replace")
 
 
 def _read_line(

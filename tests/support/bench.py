@@ -11,8 +11,9 @@ from router.fleet.fleet import Fleet
 from router.fleet.spec import WorkerSpec
 from router.policy.decision import Question
 from router.scheduling.chooser import Chooser
-from router.scheduling.ledger import Ledger
-from router.scheduling.queue import HoldingQueue
+from router.scheduling.scheduler import Scheduler
+from router.scheduling.submission import Submission
+from router.telemetry.history import DecisionHistory
 
 BLOCK = 16
 
@@ -20,14 +21,18 @@ BLOCK = 16
 class Bench:
     def __init__(self, workers="abcd", **options):
         self.options = RouterOptions(**options)
-        self.fleet = Fleet(Index())
-        self.chooser = Chooser(self.fleet, "balanced")
-        self.ledger = Ledger(self.fleet, self.options)
-        self.queue = HoldingQueue(self.chooser, self.options)
         self.now = 100.0
+        self.fleet = Fleet(Index())
+        self.history = DecisionHistory(self.fleet)
+        self.use(Chooser(self.fleet, self.options.policy))
         self._tokens, self._hashes = itertools.count(1), itertools.count(1)
         for id in workers:
             self.add(id)
+
+    def use(self, chooser):
+        self.chooser = chooser
+        self.scheduler = Scheduler(chooser, self.history, self.options)
+        self.scheduler.tick(self.now)
 
     def add(self, id, **fields):
         return self.fleet.add(WorkerSpec(id=id, model="m", **fields))
@@ -52,8 +57,8 @@ class Bench:
         stream = self.target(id).stream
         assert stream.apply(Batch([event]), stream.next_seq, self.now).applied
 
-    def question(self, tokens, **options):
-        return Question("m", Prompt(pack_tokens(tokens)), **options)
+    def question(self, tokens, model="m", **options):
+        return Question(model, Prompt(pack_tokens(tokens)), **options)
 
     def decide(self, tokens, explain=False, **options):
         return self.chooser.decide(self.question(tokens, **options), self.now, explain=explain)
@@ -65,13 +70,14 @@ class Bench:
     def ask(self, tokens, **options):
         """A plain question, as a caller in a tight loop sends it."""
         decision = self.decide(tokens, **options)
-        self.ledger.charge(decision, self.now)
+        self.scheduler.charge(decision, self.now)
         self.now += 0.001
         return decision.target.worker.id
 
     def reserve(self, tokens, on=None, watched=True, expires=False, **options):
-        decision = self.decide(tokens, bound_to=on, **options)
-        return self.ledger.reserve(decision, self.now, watched=watched, expires=expires)
+        question = self.question(tokens, bound_to=on, **options)
+        submission = Submission(question, watched, expires=expires)
+        return self.scheduler.submit(submission, self.now).reservation
 
     def send(self, tokens, **options):
         id = self.reserve(tokens, **options).target.worker.id
@@ -80,15 +86,13 @@ class Bench:
 
     def wait(self, seconds):
         self.now += seconds
-        self.fleet.index.expire(self.now)
-        self.ledger.expire(self.now)
-        self.queue.expire(self.now)
-        self.chooser.refresh(self.now, seconds)
+        self.scheduler.tick(self.now)
 
     def is_idle(self):
         loads = [worker.target(0).load for worker in self.fleet.workers.values()]
-        return not self.ledger.open and all(
-            (load.requests, load.tokens, load.awaiting) == (0, 0, 0)
+        return not self.scheduler.ledger.open and all(
+            (load.requests, load.tokens, load.distinct_tokens, load.awaiting, load.unstarted)
+            == (0,) * 5
             and load.backlog(self.now) < 1e-9
             for load in loads
         )

@@ -9,9 +9,9 @@ def serve(bench, id, tokens, prefill_seconds, step_seconds, *, watched=True, str
     reservation = bench.reserve(tokens, on=id, watched=watched)
     bench.now += prefill_seconds
     if streams:
-        bench.ledger.first_token(reservation, bench.now)
+        bench.scheduler.first_token(reservation, bench.now)
     bench.now += (out - 1) * step_seconds
-    bench.ledger.close(reservation, bench.now, output_tokens=out)
+    bench.scheduler.release(reservation, bench.now, output_tokens=out)
 
 
 def prefill_ratio(bench):

@@ -114,7 +114,7 @@ def test_a_new_worker_takes_new_sessions_but_not_old_ones_and_is_not_flooded():
     sessions = [(id, bench.fresh(12_000)) for id in "ab" * 6]
     for id, tokens in sessions:
         bench.store(id, tokens)
-        bench.ledger.first_token(bench.reserve([*tokens, 0], on=id), bench.now + 0.02)
+        bench.scheduler.first_token(bench.reserve([*tokens, 0], on=id), bench.now + 0.02)
     bench.add("c")
     bench.add("d")
     bench.wait(1)
@@ -160,7 +160,7 @@ def test_a_hit_in_a_slower_tier_costs_its_load_time():
 def test_a_long_prefill_avoids_a_worker_with_many_decoders():
     bench = Bench("ab")
     for _ in range(20):
-        bench.ledger.first_token(bench.reserve(bench.fresh(10), on="a"), bench.now)
+        bench.scheduler.first_token(bench.reserve(bench.fresh(10), on="a"), bench.now)
     bench.reserve(bench.fresh(4000), on="b")
     prompt = bench.fresh(30_000)
     assert bench.costs(prompt)["a"]["backlog"] < bench.costs(prompt)["b"]["backlog"]
@@ -218,7 +218,7 @@ def test_load_from_elsewhere_is_seen_until_the_gauges_go_stale():
 def test_gauges_do_not_count_our_own_requests_twice():
     bench = Bench("a")
     reservations = [bench.reserve(bench.fresh(1000)) for _ in range(5)]
-    bench.ledger.close(reservations[0], bench.now)  # after the engine wrote its page
+    bench.scheduler.release(reservations[0], bench.now)  # after the engine wrote its page
     prompt = bench.fresh(100)
     before = bench.costs(prompt)
     bench.target("a").load.note_gauges(2, 3, bench.now)

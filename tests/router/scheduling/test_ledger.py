@@ -39,19 +39,21 @@ def test_a_cached_question_adds_nothing():
     prompt = bench.fresh(8000)
     bench.store("a", prompt)
     for _ in range(2000):
-        bench.ledger.charge(bench.decide(prompt), bench.now)
+        bench.scheduler.charge(bench.decide(prompt), bench.now)
     assert bench.is_idle()
 
 
 @pytest.mark.parametrize("watched", [True, False])
 def test_a_first_token_ends_the_prefill_but_not_the_request(watched):
     bench = Bench("a")
-    first, second = (bench.reserve(bench.fresh(8000), watched=watched) for _ in range(2))
+    first, second = (
+        bench.reserve(bench.fresh(8000), watched=watched, expires=True) for _ in range(2)
+    )
     for _ in range(2):
-        bench.ledger.report(first.id, bench.now, finished=False)
+        bench.scheduler.report(first.id, bench.now, finished=False)
     assert backlog(bench) == pytest.approx(second.seconds)
     assert active(bench) == {"a": 2}
-    bench.ledger.report(first.id, bench.now, finished=True)
+    bench.scheduler.report(first.id, bench.now, finished=True)
     assert backlog(bench) == pytest.approx(second.seconds)
     assert active(bench) == {"a": 1}
 
@@ -63,9 +65,9 @@ def test_a_reservation_expires_and_is_then_unknown():
     assert active(bench) == {"a": 1}
     bench.wait(2)
     assert bench.is_idle()
-    assert bench.ledger.expired == 1
+    assert bench.history.fallbacks["reservation_expired"] == 1
     with pytest.raises(NotFound):
-        bench.ledger.report(reservation.id, bench.now, finished=True)
+        bench.scheduler.report(reservation.id, bench.now, finished=True)
 
 
 def test_reservations_are_bounded():
@@ -73,7 +75,7 @@ def test_reservations_are_bounded():
     first, _ = (bench.reserve(bench.fresh(100)) for _ in range(2))
     with pytest.raises(Overloaded, match="max_requests"):
         bench.reserve(bench.fresh(100))
-    bench.ledger.close(first, bench.now)
+    bench.scheduler.release(first, bench.now)
     bench.reserve(bench.fresh(100))
     assert active(bench) == {"a": 2}
 
@@ -81,7 +83,7 @@ def test_reservations_are_bounded():
 def test_a_prediction_that_no_event_confirms_lapses():
     bench = Bench("a")
     prompt = bench.fresh(1000)
-    bench.ledger.close(bench.reserve(prompt), bench.now)
+    bench.scheduler.release(bench.reserve(prompt), bench.now)
     assert bench.decide(prompt).overlap_tokens == 992
     bench.wait(10)
     assert bench.decide(prompt).overlap_tokens == 0
@@ -90,14 +92,14 @@ def test_a_prediction_that_no_event_confirms_lapses():
 def test_a_failed_request_predicts_nothing():
     bench = Bench("a")
     prompt = bench.fresh(1000)
-    bench.ledger.close(bench.reserve(prompt), bench.now, failed=True)
+    bench.scheduler.release(bench.reserve(prompt), bench.now, failed=True)
     assert bench.decide(prompt).overlap_tokens == 0
 
 
 @pytest.mark.parametrize("make", [Bench, split_bench])
 def test_load_returns_to_zero_however_requests_end(make):
     bench, rng, reservations = make(), random.Random(1), []
-    ledger = bench.ledger
+    scheduler = bench.scheduler
     for _ in range(1000):
         tokens = bench.fresh(rng.choice([5, 200, 2000]))
         flags = {"watched": rng.random() < 0.5, "expires": rng.random() < 0.5}
@@ -106,12 +108,12 @@ def test_load_returns_to_zero_however_requests_end(make):
         one = rng.choice(reservations)
         one = rng.choice([one, one.lease or one])
         if rng.random() < 0.5:
-            ledger.first_token(one, bench.now)
+            scheduler.first_token(one, bench.now)
         else:
             tokens = rng.choice([None, 1, 300])
-            ledger.close(one, bench.now, output_tokens=tokens, failed=rng.random() < 0.3)
+            scheduler.release(one, bench.now, output_tokens=tokens, failed=rng.random() < 0.3)
     for reservation in reservations:
-        ledger.close(reservation, bench.now)
+        scheduler.release(reservation, bench.now)
     assert bench.is_idle()
 
 
@@ -125,12 +127,12 @@ def test_a_plain_split_question_loads_only_the_prefill_worker():
 def test_a_lease_lasts_until_the_decoder_has_pulled():
     bench = split_bench()
     reservation = bench.reserve(bench.fresh(8000))
-    bench.ledger.first_token(reservation.lease, bench.now)
+    bench.scheduler.first_token(reservation.lease, bench.now)
     assert active(bench) == {"p": 1, "d": 1}
     assert backlog(bench, "p") == 0
-    bench.ledger.first_token(reservation, bench.now)
+    bench.scheduler.first_token(reservation, bench.now)
     assert active(bench) == {"p": 0, "d": 1}
-    bench.ledger.close(reservation, bench.now)
+    bench.scheduler.release(reservation, bench.now)
     assert bench.is_idle()
 
 
@@ -138,12 +140,12 @@ def test_a_lease_that_is_never_pulled_times_out_from_the_end_of_its_prefill():
     bench = split_bench()
     reservation = bench.reserve(bench.fresh(8000))
     bench.wait(100)
-    bench.ledger.first_token(reservation.lease, bench.now)
+    bench.scheduler.first_token(reservation.lease, bench.now)
     bench.wait(29)
     assert active(bench) == {"p": 1, "d": 1}
     bench.wait(2)
     assert active(bench) == {"p": 0, "d": 1}
-    bench.ledger.close(reservation, bench.now)
+    bench.scheduler.release(reservation, bench.now)
     assert bench.is_idle()
 
 
@@ -158,7 +160,7 @@ def test_a_decoder_failure_keeps_what_the_prefill_worker_computed():
     bench = split_bench()
     prompt = bench.fresh(1000)
     reservation = bench.reserve(prompt)
-    bench.ledger.first_token(reservation.lease, bench.now)
-    bench.ledger.close(reservation, bench.now, failed=True)
+    bench.scheduler.first_token(reservation.lease, bench.now)
+    bench.scheduler.release(reservation, bench.now, failed=True)
     decision = bench.decide(prompt)
     assert (decision.prefill.overlap_tokens, decision.overlap_tokens) == (992, 0)

@@ -1,6 +1,8 @@
 import pytest
 
-from router.core.errors import Overloaded, RouterError
+from router.core.errors import NotFound, Overloaded, RouterError
+from router.fleet.probe import Facts
+from router.scheduling.submission import Submission
 from tests.support.bench import Bench
 
 
@@ -9,26 +11,35 @@ class Proxy(Bench):
         super().__init__(workers, **options)
         self.sent, self.refused = {}, {}
 
-    def arrive(self, name, length, **options):
+    def arrive(self, name, prompt, streams=True, **options):
+        """`prompt` is tokens, or a count of fresh ones."""
+
         def deliver(result):
             if isinstance(result, RouterError):
                 self.refused[name] = result
             else:
                 assert name not in self.sent
-                self.sent[name] = self.ledger.reserve(result, self.now, watched=True, expires=False)
+                self.sent[name] = result.reservation
 
-        question = self.question(self.fresh(length), **options)
-        decision = self.chooser.decide(question, self.now)
-        if self.queue.lets_through(decision, self.now):
-            return deliver(decision)
-        ticket = self.queue.hold(question, decision, self.now, deliver)
-        self.queue.reconsider(self.now)
-        return ticket
+        tokens = self.fresh(prompt) if isinstance(prompt, int) else prompt
+        submission = Submission(self.question(tokens, **options), streams, deliver)
+        if assignment := self.scheduler.submit(submission, self.now):
+            deliver(assignment)
+        self.settle()
+        return submission
+
+    @property
+    def queue(self):
+        return self.scheduler.queue
+
+    def settle(self):
+        while self.scheduler.next_wake <= self.now:
+            self.scheduler.tick(self.now)
 
     def finish_all(self):
-        for reservation in list(self.ledger.open.values()):
-            self.ledger.close(reservation, self.now)
-        self.queue.reconsider(self.now)
+        for reservation in list(self.scheduler.ledger.open.values()):
+            self.scheduler.release(reservation, self.now)
+        self.settle()
 
 
 def test_requests_are_not_held_while_a_worker_is_free():
@@ -60,7 +71,7 @@ def test_a_stream_of_short_requests_does_not_starve_a_long_one():
     proxy.arrive("long", 50_000)
     for number in range(40):
         proxy.arrive(number, 8000)
-        proxy.wait(0.3)
+        proxy.now += 0.3
         proxy.finish_all()
     assert 5 < list(proxy.sent).index("long") < 38
     assert not proxy.refused
@@ -81,8 +92,8 @@ def test_a_request_waits_for_room_only_behind_another_that_has_not_started():
         proxy.arrive(name, 1000)
     assert list(proxy.sent) == ["x", "y"]
     for name in "xy":
-        proxy.ledger.first_token(proxy.sent[name], proxy.now)
-    proxy.queue.reconsider(proxy.now)
+        proxy.scheduler.first_token(proxy.sent[name], proxy.now)
+    proxy.wait(0.05)
     assert list(proxy.sent) == list("xyz")
 
 
@@ -109,10 +120,10 @@ def test_a_wait_is_bounded():
 def test_a_withdrawn_request_is_never_sent():
     proxy = Proxy()
     proxy.arrive("first", 20_000)
-    ticket = proxy.arrive("left", 100)
+    submission = proxy.arrive("left", 100)
     proxy.arrive("stays", 100)
     for _ in range(2):
-        proxy.queue.withdraw(ticket)
+        proxy.scheduler.cancel(submission, proxy.now)
     proxy.finish_all()
     assert (list(proxy.sent), proxy.queue.size) == (["first", "stays"], 0)
 
@@ -122,7 +133,7 @@ def test_held_requests_move_to_a_new_worker():
     proxy.arrive("first", 50_000)
     proxy.arrive("held", 1000)
     proxy.add("b")
-    proxy.queue.reconsider(proxy.now)
+    proxy.wait(0.05)
     assert proxy.sent["held"].target.worker.id == "b"
 
 
@@ -131,7 +142,7 @@ def test_held_requests_are_refused_at_once_when_the_last_worker_goes():
     for name in "xyz":
         proxy.arrive(name, 20_000)
     proxy.fleet.remove(proxy.fleet.worker("a"))
-    proxy.queue.reconsider(proxy.now)
+    proxy.wait(0.05)
     assert (set(proxy.refused), proxy.queue.size) == ({"y", "z"}, 0)
 
 
@@ -139,12 +150,96 @@ def test_a_pass_started_by_a_delivery_sends_nothing_twice():
     proxy, delivered = Proxy(), []
     proxy.arrive("first", 20_000)
     for name in "xyz":
-        question = proxy.question(proxy.fresh(100))
 
         def deliver(result, name=name):
             delivered.append(name)
-            proxy.queue.reconsider(proxy.now)
+            proxy.scheduler.release(result.reservation, proxy.now)
+            proxy.settle()
 
-        proxy.queue.hold(question, proxy.chooser.decide(question, proxy.now), proxy.now, deliver)
+        submission = Submission(proxy.question(proxy.fresh(100)), True, deliver)
+        assert proxy.scheduler.submit(submission, proxy.now) is None
     proxy.finish_all()
     assert delivered == list("xyz")
+
+
+@pytest.mark.parametrize("name", ["alias", "adapter"])
+def test_a_models_aliases_and_adapters_share_its_queue(name):
+    proxy = Proxy()
+    proxy.fleet.worker("a").facts = Facts(names=["m", "alias"], adapters=["adapter"])
+    for number in range(4):
+        proxy.arrive(number, 20_000)
+    proxy.arrive("short", 100, model=name)
+    proxy.finish_all()
+    assert list(proxy.sent)[:2] == [0, "short"]
+
+
+@pytest.mark.parametrize("policy", ["round-robin", "least-loaded", "overlap", "balanced"])
+def test_no_request_waits_for_a_busy_worker_beside_an_idle_one(policy):
+    proxy = Proxy("abcd", policy=policy)
+    proxy.arrive("long", 100_000, bound_to="a")
+    for number in range(12):
+        proxy.arrive(number, 100)
+    assert proxy.queue.size == 0
+    assert {proxy.sent[number].target.worker.id for number in range(12)} == set("bcd")
+
+
+def test_the_overlap_policy_still_waits_for_the_worker_with_its_prefix():
+    proxy = Proxy("ab", policy="overlap")
+    proxy.store("a", prompt := proxy.fresh(1000))
+    proxy.arrive("long", 100_000, bound_to="a")
+    proxy.arrive("warm", prompt)
+    assert list(proxy.sent) == ["long"]
+
+
+@pytest.mark.parametrize("streams", [True, False])
+def test_a_cache_admits_the_same_requests_streamed_or_not(streams):
+    proxy = Proxy("")
+    proxy.add("a", capacity_tokens=2500)
+    for number in range(5):
+        proxy.arrive(number, 1000, streams)
+    proxy.wait(1)
+    assert list(proxy.sent) == [0, 1]
+    proxy.finish_all()
+    assert list(proxy.sent) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("block_size", [16, 48, 1024])
+def test_a_shared_prefix_takes_room_in_a_cache_once(block_size):
+    proxy = Proxy("")
+    proxy.add("a", capacity_tokens=8000, block_size=block_size)
+    document = proxy.fresh(3072)
+    for number in range(10):
+        proxy.arrive(number, document + proxy.fresh(100), streams=False)
+    assert (len(proxy.sent), proxy.target("a").load.distinct_tokens) == (10, 4072)
+
+
+@pytest.mark.parametrize("bound", [True, False])
+@pytest.mark.parametrize("count", [64, 500])
+def test_requests_that_wait_for_one_worker_do_not_hide_a_later_one(count, bound):
+    proxy = Proxy("ab")
+    proxy.arrive("first", 100_000, bound_to="a")
+    for number in range(count):
+        proxy.arrive(number, 20, **({"bound_to": "a"} if bound else {"exclude": {"b"}}))
+    proxy.wait(1)
+    proxy.arrive("passes", 1000)
+    assert list(proxy.sent) == ["first", "passes"]
+
+
+def test_a_prediction_stays_until_every_request_that_made_it_has_failed():
+    bench = Bench("a")
+    prompt = bench.fresh(1000)
+    siblings = [bench.reserve(prompt), bench.reserve(prompt)]
+    overlaps = []
+    for sibling in siblings:
+        bench.scheduler.release(sibling, bench.now, failed=True)
+        overlaps.append(bench.decide(prompt).overlap_tokens)
+    assert overlaps == [992, 0]
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_caller_cannot_report_on_a_proxied_request(finished):
+    proxy = Proxy()
+    proxy.arrive("proxied", 20_000)
+    with pytest.raises(NotFound):
+        proxy.scheduler.report(proxy.sent["proxied"].id, proxy.now, finished=finished)
+    assert proxy.target("a").load.awaiting == 1

@@ -3,7 +3,7 @@
 import pytest
 
 from router.scheduling.chooser import Chooser
-from router.simulation.baselines import RULES, Standing, as_policy
+from router.simulation.baselines import RULES, WorkerState, as_policy
 from router.simulation.engine import HARDWARE, Job, SimulatedEngine
 from tests.support.bench import Bench
 
@@ -34,13 +34,13 @@ LENGTH = 16_000
 )
 def test_a_rule_leaves_the_warm_worker_at_its_threshold(rule, cached, load, expected):
     bench, hardware = Bench("ab"), HARDWARE["8b"]
-    standings = {bench.target(id): Standing(SimulatedEngine(hardware), hardware) for id in "ab"}
-    warm = standings[bench.target("a")]
+    states = {bench.target(id): WorkerState(SimulatedEngine(hardware), hardware) for id in "ab"}
+    warm = states[bench.target("a")]
     warm.requests, warm.pending_tokens = load.get("requests", 0), load.get("pending_tokens", 0)
     warm.active_blocks.update(range(load.get("active_blocks", 0)))
     warm.engine.waiting.extend([Job(0, 1, 1, [])] * load.get("waiting", 0))
     warm.engine.cache.admit([], load.get("used_blocks", 0))
-    bench.chooser = Chooser(bench.fleet, rule, {rule: as_policy(RULES[rule], standings)})
+    bench.use(Chooser(bench.fleet, rule, {rule: as_policy(RULES[rule], states)}))
     prompt = bench.fresh(LENGTH)
     bench.store("a", prompt[:cached])
     assert bench.ask(prompt) == expected

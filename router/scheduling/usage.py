@@ -1,13 +1,12 @@
 """Reads a reply's usage and id from its bytes as they pass, however they are split."""
 
 import re
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
 from indexer.events.decode import DECODE_ERRORS
-from router.scheduling.feedback import Usage
 
 # Quotes inside JSON strings are escaped, so a model's own words cannot match.
 _NAME = b'"usage"'
@@ -16,6 +15,14 @@ _ID = re.compile(rb'"id"\s*:\s*"([ !#-\[\]-~]{1,200})"')
 _LONGEST_USAGE_BYTES = 4096
 _ID_WITHIN_BYTES = 4096
 _Count = Annotated[int, Meta(ge=0, le=2**40)] | None
+
+
+class Usage(NamedTuple):
+    """A reply's token counts. None means unknown, not zero."""
+
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
 
 
 class _Details(Struct):
@@ -45,6 +52,8 @@ _reports = msgspec.json.Decoder(_Reported)
 
 
 class UsageReader:
+    """Finds the latest token counts in a reply, and counts its server-sent events."""
+
     __slots__ = ("_carried", "events", "usage")
 
     def __init__(self) -> None:

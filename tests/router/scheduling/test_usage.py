@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from api.proxy.usage import UsageReader
+from router.scheduling.usage import UsageReader
 from tests.support.engines import CHAT, COMPLETIONS, answer, without_events, words
 from tests.support.events import stored_prompt
 from tests.support.router import free_port

@@ -1,0 +1,186 @@
+"""Where every request enters: its route is found, its key and size checked, and the route run."""
+
+import asyncio
+import logging
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.routing import Mount, Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from api.http.access import Access
+from api.http.asgi import CLIENT_LEFT, JSON_TYPE, Call, ClientLeft, read_body, send_error
+from api.http.openapi import build_schema
+from api.http.routes import AtOnce, Key, PlainRoute, Routes
+from router.core.errors import (
+    BadInput,
+    InternalError,
+    NoRoute,
+    RouterError,
+    Unavailable,
+    WrongMethod,
+    explained,
+    quoted,
+)
+
+log = logging.getLogger(__name__)
+
+
+class TableEntry(NamedTuple):
+    route: Route | Mount
+    key: Key
+    label: str
+    methods: set[str]
+
+
+class Application(FastAPI):
+    """Owns the one table of routes, and checks every request against it."""
+
+    def __init__(
+        self, access: Access, max_body_bytes: int, requests: Counter[tuple[str, int]], **about: Any
+    ) -> None:
+        """`requests` is counted up by label and status."""
+        quiet = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
+        super().__init__(redoc_url=None, telemetry=quiet, **about)  # type: ignore[arg-type]
+        self._access = access
+        self._max_body_bytes = max_body_bytes
+        self._requests = requests
+        self._groups = {id(route): Routes("none") for route in self.routes}  # /docs and its schema
+        self._by_path: dict[str, list[TableEntry]] = {}
+        self._with_parameters: list[TableEntry] = []
+        self.fast_paths: dict[bytes, AtOnce] = {}
+        """The POST routes that may be answered from the HTTP parser, by URL."""
+        self.router.middleware_stack = _run_found_route
+        self.add_exception_handler(RequestValidationError, _raise_as_ours)
+        self.add_exception_handler(HTTPException, _raise_as_ours)
+
+    def add(self, *groups: Routes) -> None:
+        for group in groups:
+            self.router.routes += group.routes
+            self._groups |= {id(route): group for route in group.routes}
+
+    def build_table(self) -> None:
+        """Call once every route is declared. One that is in no group needs the admin key."""
+        for route in self.routes:
+            assert isinstance(route, Route | Mount), "Declare routes in a Routes group."
+            group = self._groups.get(id(route)) or Routes()
+            label = (isinstance(route, PlainRoute) and route.label) or group.label
+            methods = (isinstance(route, Route) and route.methods) or {"GET", "HEAD"}
+            entry = TableEntry(route, group.key, label, methods)
+            if route.param_convertors or isinstance(route, Mount):
+                self._with_parameters.append(entry)
+            else:
+                self._by_path.setdefault(route.path, []).append(entry)
+            if isinstance(route, PlainRoute) and route.at_once:
+                self.fast_paths[route.path.encode()] = partial(self._at_once, entry, route.at_once)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        label = "other"
+        try:
+            entries = self._entries_at(scope["path"], scope["method"])
+            route, key, label, methods = entries[0]
+            if key != "none":
+                self._access.check(scope, key)
+            if scope["method"] not in methods:
+                raise WrongMethod(", ".join(sorted({m for e in entries for m in e.methods})))
+            body = await read_body(scope, receive, self._max_body_bytes)
+            call = Call(scope, body, receive, send)
+            if isinstance(route, PlainRoute):
+                if route.param_convertors:
+                    scope["path_params"] = route.matches(scope)[1]["path_params"]
+                status = await route.handler(call)
+            else:
+                status = await self._through_fastapi(route, call)
+        except RouterError as error:
+            status = await send_error(send, error)
+        except ClientLeft:
+            status = CLIENT_LEFT
+        except asyncio.CancelledError:  # The drain is over, and this task ends here.
+            stopping = Unavailable("shutting_down", "The router is stopping. Send this again.")
+            status = await _give_up(send, stopping)
+        except Exception:
+            log.exception("A request to the %s route failed", label)
+            status = await _give_up(send, InternalError())
+        self._requests[label, status] += 1
+
+    def openapi(self) -> dict[str, Any]:
+        self.openapi_schema = self.openapi_schema or build_schema(self)
+        return self.openapi_schema
+
+    def build_middleware_stack(self) -> ASGIApp:
+        """Leave out the outermost layer, which would answer errors that `__call__` answers."""
+        return super().build_middleware_stack().app  # type: ignore[attr-defined, no-any-return]
+
+    def _entries_at(self, path: str, method: str) -> list[TableEntry]:
+        """The route that takes this method, or else all that are at this path."""
+        entries = self._by_path.get(path) or [
+            entry for entry in self._with_parameters if entry.route.path_regex.match(path)
+        ]
+        for entry in entries:
+            if method in entry.methods:
+                return [entry]
+        if not entries:
+            meant = "/v1" + path.removeprefix("/v1/v1")
+            advice = "/docs lists them."
+            if any(entry.key == "api" for entry in self._by_path.get(meant, ())):
+                advice = f"Change the client's base URL, so that it leads to {meant}."
+            raise NoRoute(f"There is no route {method} {quoted(path)}. {advice}")
+        return entries
+
+    def _at_once(
+        self, entry: TableEntry, answer: AtOnce, scope: Scope, body: bytes
+    ) -> bytes | None:
+        """A request that fails here comes again the usual way, and gets its error there."""
+        try:
+            if entry.key != "none":
+                self._access.check(scope, entry.key)
+            reply = answer(scope, body)
+        except Exception:  # noqa: BLE001
+            return None
+        self._requests[entry.label, 200] += reply is not None
+        return reply
+
+    async def _through_fastapi(self, route: Route | Mount, call: Call) -> int:
+        """Bodies are JSON whatever their Content-Type, as on the plain routes."""
+        status = 500
+        unread = [{"type": "http.request", "body": call.utf8}]
+        headers = [JSON_TYPE, *(pair for pair in call.scope["headers"] if pair[0] != JSON_TYPE[0])]
+
+        async def receive() -> Message:
+            return unread.pop() if unread else await call.receive()
+
+        async def send(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await call.send(message)
+
+        await super().__call__({**call.scope, "headers": headers, "route": route}, receive, send)
+        return status
+
+
+async def _run_found_route(scope: Scope, receive: Receive, send: Send) -> None:
+    """Stands in for FastAPI's own search, so the route that runs is the one that was checked."""
+    route = scope["route"]
+    scope.update(route.matches(scope)[1])
+    await route.handle(scope, receive, send)
+
+
+async def _raise_as_ours(request: Request, error: Exception) -> Any:
+    if isinstance(error, RequestValidationError):
+        raise BadInput("bad_field", explained(error.errors()))
+    if isinstance(error, HTTPException) and error.status_code == 404:
+        raise NoRoute(f"There is no file {quoted(request.url.path)}.")
+    raise BadInput("bad_json", "The body cannot be read as UTF-8 JSON.")
+
+
+async def _give_up(send: Send, error: RouterError) -> int:
+    """The server refuses a second reply, and cuts the one that has begun."""
+    with suppress(RuntimeError, TimeoutError):
+        async with asyncio.timeout(0):  # A client that has stopped reading is not waited for.
+            await send_error(send, error)
+    return error.status

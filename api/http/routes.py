@@ -1,0 +1,86 @@
+"""How a route is declared: its method, path, key, schema and handler, all in one place."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from fastapi import APIRouter
+from fastapi.routing import APIRoute
+
+from api.http.access import Need
+from api.http.asgi import Handler
+
+Json = dict[str, Any]
+Key = Need | Literal["none"]
+Shape = type | Json
+"""A msgspec `Struct`, or a JSON schema."""
+AtOnce = Callable[[Any, bytes], bytes | None]
+"""From a request's ASGI scope and body to a JSON reply. None means that it has changed nothing."""
+SCHEMA_REFERENCE = "#/components/schemas/{name}"
+
+
+class Routes(APIRouter):
+    """A group of routes that need the same key. A group that names none needs the admin key."""
+
+    def __init__(self, key: Key = "admin", label: str = "other", **options: Any) -> None:
+        """`label` names these routes in `kvrouter_requests_total`."""
+        super().__init__(**options)
+        self.key: Key = key
+        self.label = label
+
+    def plain(
+        self,
+        method: str,
+        path: str,
+        handler: Handler,
+        summary: str,
+        *,
+        label: str | None = None,
+        at_once: AtOnce | None = None,
+        body: Shape | None = None,
+        example: Any = None,
+        answer: Shape | None = None,
+        status: int = 200,
+        has_our_errors: bool = True,
+        openapi: Json | None = None,
+    ) -> None:
+        """Declare a hot route, which skips FastAPI's validation and serialization.
+
+        `at_once` may answer it from the HTTP parser. `openapi` is merged into its operation.
+        """
+        operation: Json = {"responses": {str(status): {"description": "Success"}}}
+        if answer:
+            operation["responses"][str(status)]["content"] = json_content(answer)
+        if body:
+            operation["requestBody"] = {"required": True, "content": json_content(body, example)}
+        if not has_our_errors:
+            operation["responses"]["default"] = {"description": "An error"}
+        route = PlainRoute(
+            self.prefix + path,
+            lambda: None,  # FastAPI reads a schema from this, and never calls it.
+            methods=[method],
+            name=summary,
+            summary=summary,
+            tags=self.tags,
+            status_code=status,
+            openapi_extra=operation | (openapi or {}),
+        )
+        route.handler = handler
+        route.at_once = at_once
+        route.label = label
+        route.shapes = [shape for shape in (body, answer) if isinstance(shape, type)]
+        self.routes.append(route)
+
+
+class PlainRoute(APIRoute):
+    """A route whose handler speaks ASGI itself."""
+
+    handler: Handler
+    at_once: AtOnce | None
+    label: str | None
+    shapes: list[type]
+
+
+def json_content(shape: Shape, example: Any = None) -> Json:
+    if isinstance(shape, type):
+        shape = {"$ref": SCHEMA_REFERENCE.format(name=shape.__name__)}
+    return {"application/json": {"schema": shape} | ({"example": example} if example else {})}

@@ -1,0 +1,153 @@
+"""Carries one attempt over HTTP: the body to its worker, and the reply to the client."""
+
+import logging
+import time
+from functools import partial
+from typing import NamedTuple
+
+import aiohttp
+from yarl import URL
+
+from api.http.asgi import Call, send_bytes
+from api.proxy import handshake
+from api.proxy.headers import for_client, for_worker, log_fields
+from router.core.errors import Unavailable
+from router.fleet.client import describe
+from router.fleet.worker import Worker
+from router.policy.decision import Decision
+from router.scheduling.tracker import RequestTracker
+
+log = logging.getLogger(__name__)
+_LARGEST_KEPT_REPLY_BYTES = 16 << 20
+_CONNECTION_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
+
+
+class WholeReply(NamedTuple):
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    body: bytes
+
+
+class AttemptFailed(Exception):
+    """The client has seen nothing yet, so another worker may be tried."""
+
+    def __init__(self, worker: Worker, why: str, reply: WholeReply | None = None) -> None:
+        super().__init__(why)
+        self.worker = worker
+        self.reply = reply
+
+
+class Relay:
+    """Owns one request's connections to workers, and tells its tracker what happens on them."""
+
+    def __init__(
+        self,
+        http: aiohttp.ClientSession,
+        call: Call,
+        headers: dict[str, str],
+        tracker: RequestTracker,
+    ) -> None:
+        self._http = http
+        self._call = call
+        self._headers = headers
+        self._tracker = tracker
+
+    async def attempt(self) -> int:
+        """Serve the tracker's present assignment. Return the status that the client got."""
+        decision = self._tracker.assignment.decision
+        worker = decision.target.worker
+        if worker.spec.role == "decode" and not worker.engine.splits_by_nixl:
+            raise Unavailable(
+                "split_unsupported",
+                f"The proxy cannot drive {worker.engine.name}'s prefill and decode roles. "
+                "Use /v1/route, which names both workers.",
+            )
+        if decision.prefill is None:
+            return await self._relay(decision, self._call.body)
+        body = handshake.prefill_body(self._call.utf8)
+        async with await self._post(decision.prefill, body) as response:
+            reply = await self._read_whole(response, decision.prefill.target.worker)
+        if reply.status >= 300:
+            return await self.send_whole(reply)
+        self._tracker.on_prefill_reply(reply.body, time.monotonic())
+        handed_over = handshake.decode_body(self._call.utf8, reply.body)
+        if handed_over is None:
+            self._tracker.on_no_handover(time.monotonic())
+        return await self._relay(decision, handed_over or self._call.body)
+
+    async def send_whole(self, reply: WholeReply) -> int:
+        return await send_bytes(self._call.send, reply.status, reply.body, reply.headers)
+
+    async def _post(self, leg: Decision, body: bytes) -> aiohttp.ClientResponse:
+        worker = leg.target.worker
+        scope = self._call.scope
+        query = scope["query_string"].decode("latin-1")
+        url = URL(f"{worker.spec.url}{scope['path']}{'?' if query else ''}{query}", encoded=True)
+        headers = for_worker(self._headers, leg)
+        post = partial(self._http.post, url, data=body, headers=headers, allow_redirects=False)
+        try:
+            try:
+                return await post()
+            except aiohttp.ConnectionTimeoutError:
+                if not self._tracker.may_reconnect(worker):
+                    raise
+                return await post()
+        except _CONNECTION_ERRORS as error:
+            raise AttemptFailed(worker, describe(error)) from None
+
+    def _reply_headers(self, response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
+        decision = self._tracker.assignment.decision
+        return for_client(response.raw_headers, decision, self._headers["x-request-id"])
+
+    async def _read_whole(self, response: aiohttp.ClientResponse, worker: Worker) -> WholeReply:
+        """Raises `AttemptFailed`, with the reply, if its status is a failure."""
+        body = bytearray()
+        try:
+            while chunk := await response.content.readany():
+                body += chunk
+                if len(body) > _LARGEST_KEPT_REPLY_BYTES:
+                    raise AttemptFailed(worker, f"it answered {response.status} at great length")
+        except _CONNECTION_ERRORS as error:
+            raise AttemptFailed(worker, describe(error)) from None
+        headers = [pair for pair in self._reply_headers(response) if pair[0] != b"content-length"]
+        reply = WholeReply(response.status, headers, bytes(body))
+        if self._tracker.is_failure(response.status):
+            raise AttemptFailed(worker, f"it answered {response.status}", reply)
+        return reply
+
+    async def _relay(self, decision: Decision, body: bytes) -> int:
+        tracker = self._tracker
+        send = self._call.send
+        # Leaving this block early closes the connection, which is what stops the engine.
+        async with await self._post(decision, body) as response:
+            status = response.status
+            if tracker.is_failure(status):
+                await self._read_whole(response, decision.target.worker)
+            headers = self._reply_headers(response)
+            await send({"type": "http.response.start", "status": status, "headers": headers})
+            tracker.on_status(status)
+            try:
+                last = await self._pass_chunks(response.content)
+            except _CONNECTION_ERRORS as error:
+                # With no closing chunk the server drops the connection, so the client can tell.
+                tracker.on_cut(describe(error), time.monotonic())
+                return 502
+        tracker.on_end(time.monotonic())
+        await send({"type": "http.response.body", "body": last})
+        if log.isEnabledFor(logging.DEBUG):
+            worker_id = decision.target.worker.id
+            fields = {"worker": worker_id, "status": status, "reason": decision.reason}
+            extra = log_fields(self._headers) | fields
+            log.debug("Proxied %s", tracker.request.api.name, extra=extra)
+        return status
+
+    async def _pass_chunks(self, content: aiohttp.StreamReader) -> bytes:
+        """Return the last chunk unsent, since a client that has it may ask what it taught us."""
+        on_chunk = self._tracker.on_chunk
+        send = self._call.send
+        while chunk := await content.readany():
+            on_chunk(chunk)
+            if content.at_eof():
+                return chunk
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        return b""

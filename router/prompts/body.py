@@ -1,0 +1,147 @@
+"""The one body parser: from any API's body to its model, adapter, salt, prompt and flags."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from indexer.keys.prompt import Media, Prompt
+from router.core.errors import BadInput
+from router.fleet.fleet import Fleet
+from router.fleet.model import Model
+from router.policy.decision import Question
+from router.prompts import dialects
+from router.prompts.fields import DecodedBody, decode_body
+from router.prompts.request import Identity, Prompts
+from router.prompts.text import Json, Text
+from router.responses.homes import ResponseHomes
+
+
+class Api(NamedTuple):
+    """One of the APIs whose bodies the router reads."""
+
+    name: str
+    rewrite: Callable[[Json], Json] | None = None
+    """How its bodies become a chat or a completion, if they are not one."""
+    first_token_mark: bytes = b""
+    """Bytes that first appear with a token. Some streams open before the prefill has ended."""
+
+
+CHAT = Api("chat")
+COMPLETIONS = Api("completions")
+APIS = {
+    "/v1/chat/completions": CHAT,
+    "/v1/completions": COMPLETIONS,
+    "/v1/responses": Api("responses", dialects.from_responses, b".delta"),
+    "/v1/messages": Api("messages", dialects.from_messages, b"_delta"),
+    "/v1/embeddings": Api("embeddings", dialects.from_embeddings),
+}
+
+
+@dataclass(slots=True)
+class ParsedRequest:
+    """What the router needs to know of a request. Its bytes go to the worker unchanged."""
+
+    api: Api
+    question: Question
+    streams: bool = False
+    is_comparable: bool = True
+    """Whether the reply's cached tokens will be this one prompt's prefix hit."""
+    local_text: Text | None = None
+    """Kept where it was tokenized locally, to be checked if the reply counts otherwise."""
+
+
+class Asked(NamedTuple):
+    """What a question says about a body, beyond what an engine would read in it."""
+
+    route: str
+    lora_name: str | None = None
+    media: Sequence[Media] = ()
+    is_traffic: bool = True
+
+
+_PLAIN = Identity()
+
+
+class BodyParser:
+    """Owns the reading of bodies, for the proxy and the questions alike."""
+
+    def __init__(self, fleet: Fleet, prompts: Prompts, homes: ResponseHomes) -> None:
+        self._fleet = fleet
+        self._prompts = prompts
+        self._homes = homes
+
+    async def parse(self, api: Api, utf8: bytes) -> ParsedRequest:
+        """Read a request that will be forwarded, and so needs a worker with a URL."""
+        token_fields = (b"prompt",) if api is COMPLETIONS else ()
+        request = await self.read(api, await decode_body(utf8, *token_fields), Asked(api.name))
+        request.question.needs_url = True
+        return request
+
+    async def read(self, api: Api, body: DecodedBody, asked: Asked) -> ParsedRequest:
+        fields = body.fields
+        model, identity = self.identify(
+            fields.get("model"), fields.get("cache_salt"), asked.lora_name, asked.media
+        )
+        if api is COMPLETIONS:
+            fields.pop("messages", None)
+        text = Text(
+            api.rewrite(fields) if api.rewrite and not body.is_skimmed else fields,
+            body.size_bytes,
+            exact=not api.rewrite,
+            tokenizable=body.is_plain_json,
+            is_traffic=asked.is_traffic,
+        )
+        prompt, reading = await self._prompts.of_text(
+            asked.route, model, text, identity, body.tokens
+        )
+        await confirm_in_pools(model, prompt)
+        previous = fields.get("previous_response_id")
+        question = Question(
+            model.name,
+            prompt,
+            bound_to=self._homes.worker_of(previous) if isinstance(previous, str) else None,
+            may_split=not api.rewrite and body.is_plain_json,
+        )
+        return ParsedRequest(
+            api,
+            question,
+            streams=fields.get("stream") is True,
+            is_comparable=not body.is_skimmed and _is_comparable(fields),
+            local_text=text if reading.source == "local" and text.exact else None,
+        )
+
+    def identify(
+        self, name: object, salt: object, lora_name: str | None, media: Sequence[Media]
+    ) -> tuple[Model, Identity]:
+        """The workers that can serve a request, and the cache namespace that it uses there."""
+        if name and isinstance(name, str):
+            model: Model | None = self._fleet.model_with_adapter(name, lora_name)
+        else:
+            model = self._fleet.sole_model() if name in (None, "") else None
+        if model is None:
+            raise BadInput("model_needed", "Set `model` to a name that GET /v1/models lists.")
+        if not (lora_name or model.adapter or salt or media):
+            return model, _PLAIN
+        # JSON can spell half a surrogate pair, which UTF-8 cannot.
+        salt = salt.encode(errors="replace").decode() if isinstance(salt, str) else None
+        return model, Identity(lora_name or model.adapter, salt, media)
+
+
+async def confirm_in_pools(model: Model, prompt: Prompt) -> None:
+    for master in model.pools:
+        await master.confirm(prompt)
+
+
+def _is_comparable(fields: Json) -> bool:
+    """Siblings hit on each other's blocks, and prompt logprobs bypass the cache."""
+    prompt = fields.get("prompt")
+    has_several = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
+    return not (
+        has_several
+        or fields.get("n") not in (None, 1)
+        or fields.get("prompt_logprobs") is not None
+        or (fields.get("echo") and fields.get("logprobs") is not None)
+        or fields.get("prompt_embeds")
+        or fields.get("previous_response_id")
+        or fields.get("use_beam_search")
+    )

@@ -1,0 +1,222 @@
+"""Decides when and where each request runs. The service and the simulator both drive this."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from router.config.options import RouterOptions
+from router.core.errors import NotFound, Overloaded, RouterError
+from router.fleet.worker import Target
+from router.policy.decision import Decision, Question
+from router.policy.prediction import Prediction, offer_to_healer, prediction_for
+from router.scheduling.chooser import Chooser
+from router.scheduling.holding import HoldingPass, is_backed_up
+from router.scheduling.learning import learn_from_first_token, learn_from_reply
+from router.scheduling.ledger import Ledger, is_callers
+from router.scheduling.queue import HeldRequest, HoldingQueue
+from router.scheduling.reservation import Reservation
+from router.scheduling.submission import Assignment, Submission
+from router.telemetry.history import DecisionHistory
+
+_PASS_SECONDS = 0.02  # Backlogs also drain by the clock, which no event announces.
+_REFRESH_SECONDS = 0.5
+
+
+class Peers(Protocol):
+    """The other replicas, which mirror this one's load."""
+
+    def charged(self, target: Target, seconds: float, prediction: Prediction | None) -> None: ...
+    def opened(self, reservation: Reservation) -> None: ...
+    def started(self, id: str) -> None: ...
+    def closed(self, id: str, failed: bool) -> None: ...
+    def may_hold(self, id: str) -> bool: ...
+
+
+class Scheduler:
+    """Owns each request from submission to release: holds it, picks its worker, counts its load.
+
+    It does no I/O and is told the time. Call `tick` at `next_wake`, and now and then besides.
+    """
+
+    def __init__(self, chooser: Chooser, history: DecisionHistory, options: RouterOptions) -> None:
+        self._chooser = chooser
+        self._history = history
+        self._options = options
+        self.ledger = Ledger(options)
+        self.queue = HoldingQueue(options)
+        self.peers: Peers | None = None
+        self.next_wake = math.inf
+        """When the held requests should next be offered workers."""
+        self.on_earlier_wake: Callable[[], None] = lambda: None
+        self._refreshed_at: float | None = None
+
+    def decide(self, question: Question, now: float, explain: bool = False) -> Decision:
+        """Where a request would go now. This changes no load."""
+        history = self._history
+        started = time.perf_counter()
+        decision = self._chooser.decide(
+            question, now, explain=explain or now >= history.next_sample_at
+        )
+        history.decision_seconds.observe(time.perf_counter() - started)
+        return decision
+
+    def submit(self, submission: Submission, now: float) -> Assignment | None:
+        """None if the request is held. Its `deliver` is then called once, from a later `tick`."""
+        decision = self.decide(submission.question, now)
+        may_hold = self._options.hold and submission.deliver is not None
+        if may_hold and (decision.base_model in self.queue.by_model or is_backed_up(decision, now)):
+            self.queue.add(submission, decision, now)
+            self._wake(now)
+            return None
+        return self._assign(submission, decision, now, 0.0)
+
+    def cancel(self, submission: Submission, now: float) -> None:
+        """Forget a request if it is still held."""
+        self.queue.remove(submission)
+        self._wake(now)
+
+    def charge(self, decision: Decision, now: float) -> None:
+        """Count a request whose caller will not report back: only its prefill, which drains."""
+        leg = decision.prefill or decision
+        target = leg.target
+        prompt = leg.context.prompt
+        block_size = target.index.shape.block_size
+        leg.context.traffic.turn += 1
+        self._history.note(decision, now)
+        if target.index.healer:
+            offer_to_healer(target, prompt, now)
+        if leg.overlap_tokens and prompt.reusable - leg.overlap_tokens < block_size:
+            return
+        seconds = leg.seconds
+        prompt_id = hash(prompt.tokens[-256:] or prompt.keys(target.index.shape))
+        self._chooser.note_sent(decision, seconds, prompt_id, now)
+        target.load.add_unwatched(seconds, now)
+        prediction = None
+        if not target.stream.batches:
+            if prompt.length > block_size:
+                target.silence.note_request(0, now)
+            if not target.worker.hears_events(target, now):
+                prediction = prediction_for(leg, self._options, now)
+        if prediction:
+            prediction.enter(target, now)
+        if self.peers:
+            self.peers.charged(target, seconds, prediction)
+
+    def first_token(self, reservation: Reservation, now: float, *, tell: bool = True) -> None:
+        """The prefill has ended. `tell` is False where the news came from another replica."""
+        if reservation.first_token_at is not None or reservation.id not in self.ledger.open:
+            return
+        learn_from_first_token(reservation, now)
+        self.ledger.end_prefill(reservation, now)
+        if self.peers and tell:
+            self.peers.started(reservation.id)
+        if lease := reservation.lease:
+            self.first_token(lease, now)
+            self.release(lease, now)
+        self._wake(now)
+
+    def release(
+        self,
+        reservation: Reservation,
+        now: float,
+        *,
+        output_tokens: int | None = None,
+        failed: bool = False,
+        tell: bool = True,
+    ) -> None:
+        """Take a request's load off its worker. A second call does nothing."""
+        if reservation.id not in self.ledger.open:
+            return
+        if output_tokens:
+            learn_from_reply(reservation, output_tokens, now)
+        self.ledger.close(reservation, now)
+        if failed:
+            reservation.retract_prediction()
+        if self.peers and tell:
+            self.peers.closed(reservation.id, failed)
+        if lease := reservation.lease:
+            self.release(lease, now, failed=failed and lease.first_token_at is None)
+        self._wake(now)
+
+    def report(self, id: str, now: float, *, finished: bool) -> None:
+        """Take a caller's word on its reservation, which another replica may have made."""
+        reservation = self.ledger.open.get(id)
+        if not is_callers(id) or not (reservation or (self.peers and self.peers.may_hold(id))):
+            raise NotFound(
+                "reservation_not_found", "That reservation is unknown, released or expired."
+            )
+        if reservation:
+            self.release(reservation, now) if finished else self.first_token(reservation, now)
+        elif self.peers:  # The message that opens it is still on its way here.
+            self.peers.closed(id, False) if finished else self.peers.started(id)
+
+    def tick(self, now: float) -> None:
+        """Do whatever has fallen due: expiries, slow estimates, and a pass over held requests."""
+        last = self._refreshed_at
+        if last is None or now - last >= _REFRESH_SECONDS:
+            self._chooser.refresh(now, 0.0 if last is None else now - last)
+            self._refreshed_at = now
+        for reservation in self.ledger.overdue(now):
+            self._history.fallbacks["reservation_expired"] += reservation.id in self.ledger.open
+            self.release(reservation, now)
+        if now >= self.next_wake:
+            self.next_wake = now + _PASS_SECONDS
+            self._refuse_overdue(now)
+            self._offer_workers(now)
+            if not self.queue.size:
+                self.next_wake = math.inf
+
+    def _wake(self, now: float) -> None:
+        if now < self.next_wake and self.queue.size:
+            self.next_wake = now
+            self.on_earlier_wake()
+
+    def _refuse_overdue(self, now: float) -> None:
+        for held in self.queue.overdue(now):
+            self.queue.refused_total += 1
+            waited = f"{self._options.max_wait_seconds:g} s"
+            message = f"No worker had room within {waited}. Retry later, or add workers."
+            self._deliver(held, Overloaded("queue_timeout", message), now)
+
+    def _offer_workers(self, now: float) -> None:
+        for base_model, waiting in list(self.queue.by_model.items()):
+            walk = HoldingPass(self._chooser, base_model, now)
+            for held, outcome in walk.outcomes(list(waiting)):
+                self._deliver(held, outcome, now)
+            if walk.is_cut_short:
+                self._wake(now)
+
+    def _deliver(self, held: HeldRequest, outcome: Decision | RouterError, now: float) -> None:
+        submission = held.submission
+        if submission not in self.queue:  # An earlier delivery has cancelled it.
+            return
+        self.queue.remove(submission)
+        result: Assignment | RouterError
+        try:
+            if isinstance(outcome, RouterError):
+                raise outcome
+            result = self._assign(submission, outcome, now, now - held.held_at)
+        except RouterError as error:
+            result = error
+        assert submission.deliver is not None
+        submission.deliver(result)
+
+    def _assign(
+        self, submission: Submission, decision: Decision, now: float, held_seconds: float
+    ) -> Assignment:
+        self.ledger.check_room()
+        first_leg = decision.prefill or decision
+        first_leg.context.traffic.turn += 1
+        self._chooser.note_sent(decision, first_leg.seconds, None, now)
+        self._history.note(decision, now)
+        reservation = self.ledger.reserve(
+            decision, now, watched=submission.watched, expires=submission.expires
+        )
+        for leg, reserved in ((decision, reservation), (decision.prefill, reservation.lease)):
+            if leg and reserved:
+                offer_to_healer(leg.target, leg.context.prompt, now)
+                reserved.predict(prediction_for(leg, self._options, now), now)
+                if self.peers:
+                    self.peers.opened(reserved)
+        return Assignment(decision, reservation, held_seconds)

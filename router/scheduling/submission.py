@@ -1,0 +1,33 @@
+"""What a front end gives the scheduler, and what it gets back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from router.core.errors import RouterError
+from router.policy.decision import Decision, Question
+from router.scheduling.reservation import Reservation
+
+
+class Assignment(NamedTuple):
+    """A request's worker, with the load that is counted there until it is released."""
+
+    decision: Decision
+    reservation: Reservation
+    held_seconds: float = 0.0
+
+
+Deliver = Callable[[Assignment | RouterError], None]
+
+
+@dataclass(slots=True, eq=False)
+class Submission:
+    """One request for a worker."""
+
+    question: Question
+    watched: bool
+    """Whether its first token will be reported."""
+    deliver: Deliver | None = None
+    """Gets the outcome if the request is held. A request without it is never held."""
+    expires: bool = False
+    """True where an outside caller holds the reservation, and may never release it."""

@@ -1,0 +1,210 @@
+"""Follows one request through its attempts, whatever transport carries it."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from router.core.errors import RouterError, WorkerFailed
+from router.fleet.fleet import Fleet
+from router.fleet.model import Model
+from router.fleet.worker import Target, Worker
+from router.policy.decision import Decision
+from router.prompts.body import ParsedRequest
+from router.prompts.text import Text
+from router.responses.homes import ResponseHomes
+from router.scheduling.feedback import check_reply
+from router.scheduling.scheduler import Scheduler
+from router.scheduling.submission import Assignment, Deliver, Submission
+from router.scheduling.usage import IdReader, Usage, UsageReader
+from router.telemetry.history import DecisionHistory
+from router.telemetry.recorder import Recorder
+
+log = logging.getLogger(__name__)
+_ATTEMPTS = 3
+_STREAM_FRAMING_EVENTS = 2  # A stream opens with the role and closes with [DONE].
+
+
+@dataclass(slots=True)
+class TrackerDependencies:
+    """The parts that learn from a reply."""
+
+    scheduler: Scheduler
+    fleet: Fleet
+    history: DecisionHistory
+    homes: ResponseHomes
+    recorder: Recorder | None = None
+    on_miscount: Callable[[Model, Text], None] = lambda model, text: None
+    """Called when an engine counts other prompt tokens than were found locally."""
+
+
+class RequestTracker:
+    """Owns what a reply teaches, whose fault a failure is, and whether to try again.
+
+    A front end calls `submit`, then `on_status`, `on_chunk` and `on_end` as the reply comes, or
+    `on_failure`. However the request ends it calls `finish`, which releases all that is left.
+    """
+
+    def __init__(
+        self,
+        parts: TrackerDependencies,
+        request: ParsedRequest,
+        arrived_at: float,
+        log_fields: Mapping[str, str | None] | None = None,
+    ) -> None:
+        self._parts = parts
+        self._scheduler = parts.scheduler
+        self.request = request
+        self.arrived_at = arrived_at
+        self._log_fields = log_fields or {}
+        self.failures: list[tuple[Worker, str]] = []
+        self._held: Submission | None = None
+        self._assignment: Assignment | None = None
+        self._batches_before: dict[Target, int] = {}
+        self._is_served = False
+        self._awaits_token = False
+        self._reader = UsageReader()
+        self._ids: IdReader | None = None
+
+    @property
+    def assignment(self) -> Assignment:
+        assert self._assignment is not None
+        return self._assignment
+
+    def submit(self, deliver: Deliver, now: float) -> Assignment | None:
+        """Begin an attempt. None if it is held, and `deliver` then gets the outcome."""
+
+        def on_outcome(outcome: Assignment | RouterError) -> None:
+            self._held = None
+            if isinstance(outcome, Assignment):
+                self._begin(outcome)
+            deliver(outcome)
+
+        submission = Submission(self.request.question, self.request.streams, on_outcome)
+        if assignment := self._scheduler.submit(submission, now):
+            self._begin(assignment)
+        else:
+            self._held = submission
+        return assignment
+
+    def is_failure(self, status: int) -> bool:
+        """Whether a reply with this status should go to `on_failure`, and not to the client."""
+        return status >= 500
+
+    def on_prefill_reply(self, body: bytes, now: float) -> None:
+        """The prefill worker of a split request has answered with success."""
+        decision, reservation, _ = self.assignment
+        assert decision.prefill is not None and reservation.lease is not None
+        self._scheduler.first_token(reservation.lease, now)
+        reader = UsageReader()
+        reader.feed(body)
+        self._learn(decision.prefill, reader.usage, now)
+
+    def on_no_handover(self, now: float) -> None:
+        """The prefill worker offered no blocks, so the decoder computes the prompt itself."""
+        self._parts.history.fallbacks["no_handover"] += 1
+        if lease := self.assignment.reservation.lease:
+            self._scheduler.release(lease, now)
+
+    def on_status(self, status: int) -> None:
+        """The reply that the client will get has begun."""
+        worker = self.assignment.decision.target.worker
+        self._is_served = status < 300
+        self._awaits_token = self._is_served and self.request.streams
+        if self._is_served and self.request.api.name == "responses":
+            self._ids = IdReader()
+        if status == 401 and worker.client and worker.client.key:
+            worker.health.request_refused = True
+
+    def on_chunk(self, chunk: bytes) -> None:
+        """This runs for every streamed token, so it reads the clock itself, and only once."""
+        if self._awaits_token and self.request.api.first_token_mark in chunk:
+            self.on_first_token(time.monotonic())
+        if self._ids and (id := self._ids.feed(chunk)):
+            self._parts.homes.note(id, self.assignment.decision.target.worker.id)
+        self._reader.feed(chunk)
+
+    def on_first_token(self, now: float) -> None:
+        self._awaits_token = False
+        self._scheduler.first_token(self.assignment.reservation, now)
+        self._parts.history.first_token_seconds.observe(now - self.arrived_at)
+
+    def on_end(self, now: float, usage: Usage | None = None) -> None:
+        """The reply is whole. `usage` is for a front end that passes no chunks."""
+        if not self._is_served:
+            return
+        decision = self.assignment.decision
+        usage = usage or self._reader.usage
+        output_tokens = usage.output_tokens or max(0, self._reader.events - _STREAM_FRAMING_EVENTS)
+        # A decoder counts the blocks that it pulled as cached, and those are not its own hits.
+        self._learn(decision, None if decision.prefill else usage, now)
+        if recorder := self._parts.recorder:
+            arrived_at = time.time() - (now - self.arrived_at)
+            recorder.note(decision.context.prompt, arrived_at, output_tokens)
+        self._release(now, output_tokens)
+
+    def on_failure(self, worker: Worker, why: str, now: float) -> bool:
+        """An attempt failed before the client got anything. Return whether to submit again."""
+        self._blame(worker, why, now)
+        self._release(now)
+        self.failures.append((worker, why))
+        question = self.request.question
+        question.exclude = {*question.exclude, worker.id}
+        return len(self.failures) < _ATTEMPTS
+
+    def on_cut(self, why: str, now: float) -> None:
+        """The worker broke off a reply that the client has begun to get."""
+        self._parts.history.fallbacks["stream_cut"] += 1
+        self._blame(self.assignment.decision.target.worker, f"its reply was cut: {why}", now)
+
+    def may_reconnect(self, worker: Worker) -> bool:
+        """A burst can overflow the accept queue of a healthy worker, before anything is sent."""
+        self._parts.history.fallbacks["reconnected"] += worker.health.passed_last_check
+        return worker.health.passed_last_check
+
+    def error(self) -> RouterError:
+        """What to tell a client whose every attempt failed without a reply."""
+        causes = "; ".join(f"{worker.id}: {why}" for worker, why in self.failures)
+        return WorkerFailed("worker_failed", f"No worker answered ({causes}). Check their logs.")
+
+    def finish(self, now: float) -> None:
+        if self._held:
+            self._scheduler.cancel(self._held, now)
+            self._held = None
+        self._release(now)
+
+    def _begin(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+        self._parts.history.fallbacks["retried"] += bool(self.failures)
+        for leg in (assignment.decision, assignment.decision.prefill):
+            if leg:
+                self._batches_before[leg.target] = leg.target.stream.batches
+
+    def _release(self, now: float, output_tokens: int | None = None) -> None:
+        if self._assignment:
+            self._scheduler.release(
+                self._assignment.reservation,
+                now,
+                output_tokens=output_tokens,
+                failed=not self._is_served,
+            )
+
+    def _learn(self, leg: Decision, usage: Usage | None, now: float) -> None:
+        request = self.request
+        worker = leg.target.worker
+        worker.health.request_succeeded()
+        if usage is None:
+            return
+        usage = usage if request.is_comparable else Usage()
+        check_reply(leg, usage, self._batches_before[leg.target], now)
+        counted_otherwise = usage.prompt_tokens not in (None, request.question.prompt.length)
+        if request.local_text and counted_otherwise and not worker.removed and worker.model:
+            self._parts.on_miscount(self._parts.fleet.model(worker.model), request.local_text)
+
+    def _blame(self, worker: Worker, why: str, now: float) -> None:
+        log.warning("Worker %s failed a request: %s", worker.id, why, extra=self._log_fields)
+        if not worker.removed and worker.model:
+            is_last = worker.spec.role != "prefill" and all(
+                target.worker is worker for target in self._parts.fleet.model(worker.model).servers
+            )
+            worker.health.request_failed(why, now, is_last=is_last)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from indexer.keys.prompt import Prompt
 from router.fleet.worker import Target
 from router.policy.context import Costs, RoutingContext
+from router.tenants.tenant import DEFAULT_TENANT, Tenant
 
 
 @dataclass(slots=True)
@@ -20,6 +21,7 @@ class Question:
     """The one worker that can serve it, if it is up: it holds the previous response."""
     may_split: bool = True
     needs_url: bool = False
+    tenant: Tenant = DEFAULT_TENANT
 
 
 @dataclass(slots=True)

@@ -14,6 +14,7 @@ from router.prompts.fields import DecodedBody, decode_body
 from router.prompts.request import Identity, Prompts
 from router.prompts.text import Json, Text
 from router.responses.homes import ResponseHomes
+from router.tenants.tenant import Tenant
 
 
 class Api(NamedTuple):
@@ -48,6 +49,10 @@ class ParsedRequest:
     """Whether the reply's cached tokens will be this one prompt's prefix hit."""
     local_text: Text | None = None
     """Kept where it was tokenized locally, to be checked if the reply counts otherwise."""
+
+    @property
+    def tenant(self) -> Tenant:
+        return self.question.tenant
 
 
 class Asked(NamedTuple):

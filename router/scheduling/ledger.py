@@ -10,6 +10,8 @@ from router.core.errors import Overloaded
 from router.load.load import sample_keys
 from router.policy.decision import Decision
 from router.scheduling.reservation import Reservation
+from router.tenants.accounts import Accounts
+from router.tenants.tenant import Tenant
 
 _SECRET_BYTES = 12
 
@@ -22,8 +24,9 @@ def is_callers(id: str) -> bool:
 class Ledger:
     """Owns the open reservations, and keeps each rank's `Load` equal to their sum."""
 
-    def __init__(self, options: RouterOptions) -> None:
+    def __init__(self, options: RouterOptions, accounts: Accounts) -> None:
         self._options = options
+        self._accounts = accounts
         self.replica = secrets.token_hex(6)
         self.open: dict[str, Reservation] = {}
         self._expires_at: OrderedDict[str, float] = OrderedDict()
@@ -39,12 +42,15 @@ class Ledger:
             )
 
     def reserve(
-        self, decision: Decision, now: float, *, watched: bool, expires: bool
+        self, decision: Decision, tenant: Tenant, now: float, *, watched: bool, expires: bool
     ) -> Reservation:
         # Whoever knows a caller's id can release it, so that kind cannot be guessed.
         name = secrets.token_hex(_SECRET_BYTES) if expires else next(self._numbers)
         id = f"{self.replica}-{name}"
         reservation = self._open_own(id, decision, now, watched)
+        reservation.tenant = tenant
+        self._accounts.add(tenant, in_flight=1)
+        self._accounts.usage(tenant).prefill_seconds += (decision.prefill or decision).seconds
         if prefill := decision.prefill:
             # The proxy always sees a prefill end. A caller with a reservation may never say.
             lease = self._open_own(f"{id}-prefill", prefill, now, watched or not expires)
@@ -82,6 +88,8 @@ class Ledger:
     def close(self, reservation: Reservation, now: float) -> None:
         """Call once, for an open reservation."""
         del self.open[reservation.id]
+        if reservation.tenant:
+            self._accounts.add(reservation.tenant, in_flight=-1)
         self._expires_at.pop(reservation.id, None)
         self._lease_ends_at.pop(reservation.id, None)
         reservation.target.load.remove_request(reservation.tokens, reservation.sampled_keys)

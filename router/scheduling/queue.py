@@ -11,6 +11,7 @@ from router.fleet.worker import Target
 from router.load.speed import prefill_work
 from router.policy.decision import Decision
 from router.scheduling.submission import Submission
+from router.tenants.accounts import Accounts
 
 _PATIENCE = 3.0  # A request lets later ones pass for this many times its own prefill.
 
@@ -40,8 +41,9 @@ class HeldRequest:
 class HoldingQueue:
     """Owns the held requests: one ordered list for a base model, its aliases and its adapters."""
 
-    def __init__(self, options: RouterOptions) -> None:
+    def __init__(self, options: RouterOptions, accounts: Accounts) -> None:
         self._options = options
+        self._accounts = accounts
         self.by_model: dict[str, list[HeldRequest]] = {}
         self._by_arrival: dict[Submission, HeldRequest] = {}
         self._numbers = itertools.count()
@@ -77,9 +79,11 @@ class HoldingQueue:
         bisect.insort(self.by_model.setdefault(held.base_model, []), held)
         self._by_arrival[submission] = held
         self.held_total += 1
+        self._accounts.add(submission.tenant, held=1)
 
     def remove(self, submission: Submission) -> None:
         if held := self._by_arrival.pop(submission, None):
+            self._accounts.add(submission.tenant, held=-1)
             waiting = self.by_model[held.base_model]
             del waiting[bisect.bisect_left(waiting, held)]
             if not waiting:

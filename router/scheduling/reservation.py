@@ -6,6 +6,7 @@ from indexer.blocks.predictions import Claim
 from router.fleet.worker import Target
 from router.load.traffic import Traffic
 from router.policy.prediction import Prediction
+from router.tenants.tenant import Tenant
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +27,8 @@ class Reservation:
     """Its prefill in guessed seconds, before any measured speed is applied."""
     sampled_keys: bytes = b""
     """Some of its block keys, by which `Load` counts a shared prefix once."""
+    tenant: Tenant | None = None
+    """None for a lease, and for a reservation that another replica made."""
     prediction: Prediction | None = None
     claim: Claim | None = None
     """The prediction's entry in the index."""

@@ -18,6 +18,7 @@ from router.scheduling.queue import HeldRequest, HoldingQueue
 from router.scheduling.reservation import Reservation
 from router.scheduling.submission import Assignment, Submission
 from router.telemetry.history import DecisionHistory
+from router.tenants.accounts import Accounts
 
 _PASS_SECONDS = 0.02  # Backlogs also drain by the clock, which no event announces.
 _REFRESH_SECONDS = 0.5
@@ -43,8 +44,9 @@ class Scheduler:
         self._chooser = chooser
         self._history = history
         self._options = options
-        self.ledger = Ledger(options)
-        self.queue = HoldingQueue(options)
+        self.accounts = Accounts()
+        self.ledger = Ledger(options, self.accounts)
+        self.queue = HoldingQueue(options, self.accounts)
         self.peers: Peers | None = None
         self.next_wake = math.inf
         """When the held requests should next be offered workers."""
@@ -211,7 +213,7 @@ class Scheduler:
         self._chooser.note_sent(decision, first_leg.seconds, None, now)
         self._history.note(decision, now)
         reservation = self.ledger.reserve(
-            decision, now, watched=submission.watched, expires=submission.expires
+            decision, submission.tenant, now, watched=submission.watched, expires=submission.expires
         )
         for leg, reserved in ((decision, reservation), (decision.prefill, reservation.lease)):
             if leg and reserved:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from router.core.errors import RouterError
 from router.policy.decision import Decision, Question
 from router.scheduling.reservation import Reservation
+from router.tenants.tenant import Tenant
 
 
 class Assignment(NamedTuple):
@@ -31,3 +32,7 @@ class Submission:
     """Gets the outcome if the request is held. A request without it is never held."""
     expires: bool = False
     """True where an outside caller holds the reservation, and may never release it."""
+
+    @property
+    def tenant(self) -> Tenant:
+        return self.question.tenant

@@ -19,6 +19,7 @@ from router.scheduling.submission import Assignment, Deliver, Submission
 from router.scheduling.usage import IdReader, Usage, UsageReader
 from router.telemetry.history import DecisionHistory
 from router.telemetry.recorder import Recorder
+from router.tenants.tenant import Tenant
 
 log = logging.getLogger(__name__)
 _ATTEMPTS = 3
@@ -65,6 +66,10 @@ class RequestTracker:
         self._awaits_token = False
         self._reader = UsageReader()
         self._ids: IdReader | None = None
+
+    @property
+    def tenant(self) -> Tenant:
+        return self.request.tenant
 
     @property
     def assignment(self) -> Assignment:

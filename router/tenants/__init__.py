@@ -1,0 +1,1 @@
+"""Who sends each request, and what they may have."""

@@ -1,0 +1,26 @@
+"""A team or an application that shares the fleet."""
+
+from dataclasses import dataclass, field
+
+OTHER_LABEL = "other"
+
+
+@dataclass(frozen=True, slots=True)
+class Tenant:
+    """Who sent a request, with the terms that held when it arrived. Its name is its identity."""
+
+    name: str
+    weight: float = 1.0
+    priority: int = 0
+    max_requests: int | None = None
+    cache_salt: str | None = field(default=None, repr=False)
+    is_listed: bool = True
+    """False for a name that only a gateway's header gave."""
+
+    @property
+    def label(self) -> str:
+        """Its name in metrics. Only the listed names appear there, so the labels are bounded."""
+        return self.name if self.is_listed else OTHER_LABEL
+
+
+DEFAULT_TENANT = Tenant("default")

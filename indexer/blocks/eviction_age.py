@@ -8,7 +8,10 @@ _MAX_MARKS = 4096
 
 
 class EvictionAge:
-    """Events show no hits, so the age is taken as the time in which the cache was last refilled."""
+    """Estimates when a rank's next eviction victim was last used.
+
+    Events show no hits, so its age is taken as the time in which the cache was last refilled.
+    """
 
     __slots__ = ("_marks", "_stored", "oldest_at")
 

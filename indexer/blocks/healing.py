@@ -31,6 +31,8 @@ class _Ancestry:
 
 
 class Healer:
+    """Owns a rank's orphans, the prompts lately routed to it, and the blocks inferred from both."""
+
     def __init__(self, radix_tables: RadixTables, owner: int) -> None:
         self.orphans = Orphans()
         self._radix_tables = radix_tables
@@ -65,7 +67,7 @@ class Healer:
         while self._recent and now - self._recent[0][0] > _RECENT_SECONDS:
             self._recent_tokens -= self._recent.popleft()[1].length
 
-    def take_in(self, event: Stored, parent: int, tier: Tier) -> None:
+    def add_orphan(self, event: Stored, parent: int, tier: Tier) -> None:
         self.orphans.keep(event, parent, tier)
         if tier is not Tier.GPU:
             return
@@ -88,14 +90,14 @@ class Healer:
                 if not self._ancestries[parent].children:
                     self._forget(parent)
 
-    def disbelieve(self, keys: bytes) -> None:
+    def drop_inferred(self, keys: bytes) -> None:
         self._inferred.cap_copies(keys, 0)
         first = keys[:HASH_BYTES]
         for parent in [name for name, path in self._ancestries.items() if first in path.keys]:
             self._forget(parent)
 
     def _anchor(self, parent: int, event: Stored, prompts: list[Prompt]) -> None:
-        if parent in self._ancestries:  # found before; what waits below it is another tier's
+        if parent in self._ancestries:  # its path is known, so only other tiers' events wait
             self._infer_below(parent)
             return
         shape = Shape(event.block_size, event.lookahead)
@@ -120,7 +122,8 @@ class Healer:
         pending = [top]
         while pending:
             name = pending.pop()
-            ancestry, key = self._ancestries.get(name), self._inferred.get(name)
+            ancestry = self._ancestries.get(name)
+            key = self._inferred.get(name)
             if ancestry is not None:
                 parent = Parent(hashes_in(ancestry.keys)[-1], ancestry.salt_hash)
             elif key is not None:
@@ -153,7 +156,8 @@ def _depths_of(event: Stored, prompt: Prompt) -> list[int]:
     if prompt.lora_name != event.lora_name:
         return []
     step = event.block_size * TOKEN_BYTES
-    first_block, at = event.tokens[:step], step
+    first_block = event.tokens[:step]
+    at = step
     depths: list[int] = []
     for _ in range(_MAX_REPEATS):
         at = prompt.tokens.find(first_block, at)

@@ -11,8 +11,11 @@ _EVICTED_PER_GENERATION = 32_768
 
 
 class MainGroup:
+    """Owns a rank's tables from engine hash to key: one a tier, and the lately evicted."""
+
     def __init__(self, radix_tables: RadixTables, owner: int) -> None:
-        self._radix_tables, self._owner = radix_tables, owner
+        self._radix_tables = radix_tables
+        self._owner = owner
         self.tiers = {GPU: radix_tables.open(owner, GPU)}
         self._evicted: list[BlockTable] = []  # the newer generation first
         self.closed = False
@@ -32,7 +35,7 @@ class MainGroup:
         for table in (*self.tiers.values(), *self._evicted):
             self._radix_tables.close(table)
 
-    def remember(self, hashes: bytes) -> None:
+    def remember_evicted(self, hashes: bytes) -> None:
         """Keep the keys of blocks about to leave the GPU: their offload may be announced later."""
         found, keys, _ = self.tiers[GPU].lookup(hashes)
         if not self._evicted or len(self._evicted[0]) > _EVICTED_PER_GENERATION:

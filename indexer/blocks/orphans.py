@@ -14,13 +14,15 @@ MAX_ORPHAN_BYTES = 8 << 20
 _EVENT_OVERHEAD_BYTES = 500
 
 
-def _weight(event: Stored) -> int:
+def _size_of(event: Stored) -> int:
     texts = (event.extra_keys, event.lora_name, event.cache_salt, event.kind)
     arrays = len(event.tokens) + len(event.wire_hashes) + 8 * len(event.hashes)
     return arrays + len(msgspec.msgpack.encode(texts)) + _EVENT_OVERHEAD_BYTES
 
 
 class Orphans:
+    """Owns the stored events that wait for their parent, within a limit in bytes."""
+
     def __init__(self) -> None:
         self.by_parent: OrderedDict[int, list[tuple[Stored, Tier]]] = OrderedDict()
         self._alive = {tier: BlockTable() for tier in Tier}  # not yet removed by the engine
@@ -29,7 +31,7 @@ class Orphans:
     def keep(self, event: Stored, parent: int, tier: Tier) -> None:
         self.by_parent.setdefault(parent, []).append((event, tier))
         self._alive[tier].add(event.hashes, event.hashes)
-        self._bytes += _weight(event)
+        self._bytes += _size_of(event)
         while self._bytes > MAX_ORPHAN_BYTES:
             self.take(next(iter(self.by_parent)))
 
@@ -42,7 +44,7 @@ class Orphans:
         for event, tier in self.by_parent.pop(parent, ()):
             alive, _, _ = self._alive[tier].lookup(event.hashes)
             self._alive[tier].remove(alive)
-            self._bytes -= _weight(event)
+            self._bytes -= _size_of(event)
             taken.append((event, tier, alive))
         return taken
 

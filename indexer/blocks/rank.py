@@ -34,6 +34,8 @@ class EngineTraits:
 
 
 class RankIndex:
+    """Owns one rank's blocks in every tier and cache group, and applies its events to them."""
+
     def __init__(
         self,
         radix_tables: RadixTables,
@@ -41,10 +43,13 @@ class RankIndex:
         traits: EngineTraits,
         on_relayout: Callable[[], None],
     ) -> None:
-        self.id, self.traits = id, traits
-        self._radix_tables, self._on_relayout = radix_tables, on_relayout
+        self.id = id
+        self.traits = traits
+        self._radix_tables = radix_tables
+        self._on_relayout = on_relayout
         self.learnt_shape: Shape | None = None
-        self.main_group, self.groups = MainGroup(radix_tables, id), CacheGroups()
+        self.main_group = MainGroup(radix_tables, id)
+        self.groups = CacheGroups()
         self.predictions = Predictions(radix_tables, id)
         self.eviction_age = EvictionAge()
         self.healer: Healer | None = None
@@ -52,7 +57,7 @@ class RankIndex:
         self.skipped: Counter[str] = Counter()
         self.revision = 0  # rises with every change
         self.store_only_since: float | None = None
-        # Each as its revision and its first key.
+        # Each recent store is kept as its revision and its first key.
         self._recent_stores: deque[tuple[int, bytes]] = deque(maxlen=_RECENT_STORES)
 
     @property
@@ -91,7 +96,7 @@ class RankIndex:
         return self.groups.refine(prompt, self.shape, found)
 
     def start_healing(self) -> Healer:
-        """From now on parents may be unknown, so routed prompts are worth keeping."""
+        """Start keeping routed prompts, because from now on events may have unknown parents."""
         self.healer = self.healer or Healer(self._radix_tables, self.id)
         return self.healer
 
@@ -101,7 +106,7 @@ class RankIndex:
             self.healer = None
 
     def disbelieve(self, prompt: Prompt, cached: int, claimed: int, revision: int) -> None:
-        """The engine had only `cached` of the tokens that were claimed for it at `revision`."""
+        """Drop the blocks claimed at `revision` past `cached`, which a reply shows to be gone."""
         size = self.shape.block_size
         keys = hashes_between(prompt.keys(self.shape), cached // size, claimed // size)
         if not keys:
@@ -109,11 +114,11 @@ class RankIndex:
         # The request has recomputed these blocks. If their event is in, one copy is real.
         stores = self._recent_stores
         restored = any(at > revision and keys.startswith(first) for at, first in stores)
-        out_of_sight = len(stores) == _RECENT_STORES and stores[0][0] > revision
+        history_too_short = len(stores) == _RECENT_STORES and stores[0][0] > revision
         for tier, table in self.main_group.tiers.items():
-            table.cap_copies(keys, 1 if restored or (out_of_sight and tier is GPU) else 0)
+            table.cap_copies(keys, 1 if restored or (history_too_short and tier is GPU) else 0)
         if self.healer:
-            self.healer.disbelieve(keys)
+            self.healer.drop_inferred(keys)
         self.revision += 1
 
     def expire(self, now: float) -> None:
@@ -142,8 +147,10 @@ class RankIndex:
         """Forget every block, and the layout too: a new engine process may have another."""
         self.revision += 1
         self.main_group.close()
-        self.main_group, self.groups = MainGroup(self._radix_tables, self.id), CacheGroups()
-        self.eviction_age, self.store_only_since = EvictionAge(), None
+        self.main_group = MainGroup(self._radix_tables, self.id)
+        self.groups = CacheGroups()
+        self.eviction_age = EvictionAge()
+        self.store_only_since = None
         self.stop_healing()
         self._on_relayout()
 
@@ -163,7 +170,8 @@ class RankIndex:
             self.clear_tier(tier)
 
     def _remove(self, event: Removed, now: float) -> str | None:
-        tier, groups = tier_of(event.medium), self.groups
+        tier = tier_of(event.medium)
+        groups = self.groups
         if tier is None:
             return "unknown_medium"
         if event.group in groups.side:
@@ -174,7 +182,7 @@ class RankIndex:
         if tier is GPU:
             self.eviction_age.note_evicted(len(table), now)
             if len(self.main_group.tiers) > 1 or groups.main_is_stand_in:
-                self.main_group.remember(event.hashes)
+                self.main_group.remember_evicted(event.hashes)
         elif tier is Tier.CPU:
             self.store_only_since = None
         table.remove(event.hashes)
@@ -184,7 +192,8 @@ class RankIndex:
 
     def _store(self, event: Stored, now: float) -> str | None:
         """Return why the event was skipped, if it was."""
-        tier, groups = tier_of(event.medium), self.groups
+        tier = tier_of(event.medium)
+        groups = self.groups
         if tier is None:
             return "unknown_medium"
         if event.medium == _STORE_ONLY_MEDIUM and self.traits.on_stored:
@@ -238,14 +247,14 @@ class RankIndex:
     def _store_known(self, event: Stored, tier: Tier) -> bool:
         known = list(self.main_group.resolve(event.hashes))
         is_partial = sum(len(hashes) for hashes, _ in known) < len(event.hashes)
-        if event.dense and is_partial and (not known or self._tokens_give(event, known[0][1])):
+        if event.dense and is_partial and (not known or self._tokens_match(event, known[0][1])):
             return False
         for hashes, keys in known:
             self.main_group.tiers[tier].add(hashes, keys, 0, self.traits.counts_copies)
         return bool(known)
 
-    def _tokens_give(self, event: Stored, known_keys: bytes) -> bool:
-        """They do not where the event has left out a salt or an image."""
+    def _tokens_match(self, event: Stored, known_keys: bytes) -> bool:
+        """Whether the event's tokens give the known keys. A left-out salt or image prevents it."""
         parent = self.main_group.parent(event.parent)
         keys = event.keys or (key_event(event, parent)[0] if parent else b"")
         return known_keys[:HASH_BYTES] in keys
@@ -263,7 +272,7 @@ class RankIndex:
         parent = self.main_group.parent(event.parent)
         if parent is None or not event.tokens:
             if event.parent is not None and event.tokens:
-                self.start_healing().take_in(event, event.parent, tier)
+                self.start_healing().add_orphan(event, event.parent, tier)
             return "unknown_parent"
         self._add(event, tier, event.hashes, *key_event(event, parent), now)
         if self.healer and self.healer.orphans.by_parent:

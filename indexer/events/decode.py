@@ -12,7 +12,7 @@ from indexer.kernel.packed import HASH_BYTES, TOKEN_BYTES, U64_MASK
 
 _Size = Annotated[int, Meta(ge=0, lt=2**31)]
 _KNOWN_OWNERS = (None, "framework", "kvcr")
-# msgspec lets these two through from bad UTF-8 and from deep nesting.
+# msgspec raises the last two, rather than its own error, for bad UTF-8 and deep nesting.
 DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
@@ -20,7 +20,7 @@ class BadBatch(ValueError):
     """The payload is no batch at all. One bad event inside a batch is only skipped."""
 
 
-class _Envelope(Struct, array_like=True, gc=False):
+class _BatchEnvelope(Struct, array_like=True, gc=False):
     timestamp: Any
     events: None
     rank: _Size | None = None
@@ -82,7 +82,7 @@ class _ClearedArray(Struct, tag="AllBlocksCleared", array_like=True, gc=False):
     pass
 
 
-_envelopes = msgspec.msgpack.Decoder(_Envelope)
+_envelopes = msgspec.msgpack.Decoder(_BatchEnvelope)
 _maps = msgspec.msgpack.Decoder(_StoredMap | _RemovedMap | _ClearedMap)
 _arrays = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedArray)
 _anything = msgspec.msgpack.Decoder()
@@ -138,7 +138,8 @@ def _decode_event(raw: RawEvent) -> Event:
 
 
 def _stored(wire: _StoredMap | _StoredArray, raw: RawEvent, hashes: bytes) -> Stored:
-    tokens, block_size = raw.tokens or b"", wire.block_size or 0
+    tokens = raw.tokens or b""
+    block_size = wire.block_size or 0
     token_count = len(tokens) // TOKEN_BYTES - raw.paired
     event = Stored(
         hashes,

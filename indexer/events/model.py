@@ -13,7 +13,7 @@ class Tier(IntEnum):
     DISK = 2
 
 
-GPU = Tier.GPU  # for each event's path: looking a member up costs as much as a call
+GPU = Tier.GPU  # hot paths use this alias, because an enum lookup costs as much as a call
 
 
 class Shape(NamedTuple):

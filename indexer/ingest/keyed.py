@@ -11,13 +11,14 @@ from indexer.keys.identity import Parent, key_event
 
 
 def as_keys(events: Sequence[Event], rank: RankIndex) -> list[Event]:
-    """Leaves the rank unchanged. A parent may be in it, or earlier among the events."""
+    """Replace tokens by keys. Parents are looked up in the rank, and in earlier events."""
     parents = {event.parent for event in events if isinstance(event, Stored)}
     earlier: dict[tuple[int, int | None], Parent] = {}
     rewritten: list[Event] = []
     for event in events:
         if isinstance(event, Stored):
-            size, keys, salt_hash = event.block_size, None, 0
+            size = event.block_size
+            keys, salt_hash = None, 0
             parent = earlier.get((size, event.parent)) or rank.main_group.parent(event.parent)
             if event.dense and parent:
                 keys, salt_hash = key_event(event, parent)

@@ -8,7 +8,8 @@ import zmq.asyncio
 
 STALL_SECONDS = 3.0
 _END = b"\xff" * 8
-_QUEUED_BATCHES = 10_000  # an engine's whole buffer: older ones drop what a reader cannot take
+# We queue an engine's whole buffer, because older engines drop what a reader cannot take.
+_QUEUED_BATCHES = 10_000
 
 
 class ReplayFailed(Exception):
@@ -18,10 +19,12 @@ class ReplayFailed(Exception):
 async def replay(
     context: zmq.asyncio.Context, endpoint: str, start: int, max_bytes: int
 ) -> AsyncGenerator[tuple[int, bytes]]:
-    """Each call has a new socket, so a late answer to an earlier one cannot be taken for ours."""
+    """Yield the batches from `start` on. A new socket keeps out late answers to earlier calls."""
     try:
         with context.socket(zmq.DEALER) as socket:
-            socket.linger, socket.rcvhwm, socket.maxmsgsize = 0, _QUEUED_BATCHES, max_bytes
+            socket.linger = 0
+            socket.rcvhwm = _QUEUED_BATCHES
+            socket.maxmsgsize = max_bytes
             socket.ipv6 = "[" in endpoint
             socket.connect(endpoint)
             async with asyncio.timeout(STALL_SECONDS):

@@ -49,7 +49,7 @@ class Header(Struct):
     engine_started_at: float | None
     block_size: _Size | None
     lookahead: Annotated[int, Meta(ge=0, le=1)]
-    spine_group: int | None
+    main_group: int | None = msgspec.field(name="spine_group")
     side_groups: Annotated[list[_Group], Meta(max_length=MAX_GROUPS)]
     tables: list[_Table]
     store_only_seconds: Annotated[float, Meta(ge=0)] | None = None
@@ -58,7 +58,8 @@ class Header(Struct):
 
 def capture(stream: Stream, engine_started_at: float | None) -> Iterator[bytes]:
     """Copy the rank as it is now. The chunks are framed as they are drawn, later."""
-    rank, since = stream.rank, stream.rank.store_only_since
+    rank = stream.rank
+    since = rank.store_only_since
     tables: list[tuple[int | None, Tier, BlockTable]] = [
         (number, tier, table)
         for number, group in rank.groups.side.items()
@@ -140,11 +141,13 @@ class Reader:
 
 def _frames_by_table(header: Header, frames: Sequence[bytes]) -> list[list[bytes]]:
     groups = {None, *(group.group for group in header.side_groups)}
-    remaining, by_table = iter(frames), []
+    remaining = iter(frames)
+    by_table = []
     for table in header.tables:
         if table.side_group not in groups:
             raise BadSnapshot("a table belongs to no group")
-        missing, own = table.records * RECORD_BYTES, []
+        missing = table.records * RECORD_BYTES
+        own = []
         while missing:
             frame = next(remaining, None)
             if frame is None or len(frame) > missing or len(frame) % RECORD_BYTES:
@@ -158,8 +161,11 @@ def _frames_by_table(header: Header, frames: Sequence[bytes]) -> list[list[bytes
 
 
 class Snapshot:
+    """Holds a snapshot that has passed its checks, until it is loaded into a rank."""
+
     def __init__(self, header: Header, frames: list[list[bytes]]) -> None:
-        self.header, self._frames = header, frames
+        self.header = header
+        self._frames = frames
 
     def load_into(self, stream: Stream) -> Iterator[None]:
         """Yields between short steps. No event may be applied to the stream meanwhile.
@@ -168,7 +174,8 @@ class Snapshot:
         """
         rank = stream.rank
         rank.reset()
-        main_group, is_whole = rank.main_group, False
+        main_group = rank.main_group
+        is_whole = False
         try:
             for _ in self._load_tables(rank):
                 tables = dict(main_group.tiers)
@@ -180,9 +187,11 @@ class Snapshot:
             if not is_whole and not main_group.closed:
                 rank.reset()
                 rank.start_healing()
-        header, now = self.header, time.monotonic()
+        header = self.header
+        now = time.monotonic()
         stream.last_seq = stream.last_live_seq = header.last_seq
-        stream.fingerprint, stream.epoch = header.fingerprint, header.epoch
+        stream.fingerprint = header.fingerprint
+        stream.epoch = header.epoch
         stream.position = header.position
         if header.store_only_seconds is not None:
             rank.store_only_since = now - header.store_only_seconds
@@ -192,7 +201,7 @@ class Snapshot:
 
     def _load_tables(self, rank: RankIndex) -> Iterator[None]:
         header = self.header
-        rank.groups.main = header.spine_group
+        rank.groups.main = header.main_group
         rank.groups.side = {g.group: SideGroup(g.block_size, g.needed) for g in header.side_groups}
         rank.relayout(Shape(header.block_size, header.lookahead) if header.block_size else None)
         for tier in {entry.tier for entry in header.tables if entry.side_group is None}:

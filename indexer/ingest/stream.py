@@ -5,21 +5,25 @@ from collections import Counter, deque
 
 from indexer.blocks.index import Index
 from indexer.blocks.rank import EngineTraits, RankIndex
-from indexer.events.model import Batch, Outcome
+from indexer.events.model import Batch, Outcome, Skipped
 
 REPEAT = Outcome(0, 0)
+UNREADABLE = Batch([Skipped("malformed_batch")])
+"""Stands for a numbered batch that could not be decoded."""
 _PAST_EPOCHS = 4
 _PAST_EPOCH_SECONDS = 60.0  # longer than a retry takes, yet a pusher may use a name again
 
 
 class Stream:
+    """Owns one rank's sequence numbers, and drops its index at a gap or a restart."""
+
     def __init__(self, index: Index, traits: EngineTraits) -> None:
         self._index = index
         self.rank: RankIndex = index.add_rank(traits)
         self.rank.start_healing()
         self.last_seq: int | None = None
         self.last_live_seq: int | None = None
-        self.fingerprint = 0  # of the last batch: a restarted engine has another at that number
+        self.fingerprint = 0  # the last batch's hash, which a restarted engine cannot match
         self.epoch: str | None = None
         self.position = (0, 0)  # of the last batch that replicas shared
         self.batches = 0
@@ -27,7 +31,7 @@ class Stream:
         self.faults: Counter[str] = Counter()
         self.lost: tuple[float, str] | None = None
         self.restarted_at = -1.0
-        # Each with the number that it had reached, and when it ended.
+        # Each past epoch is kept with the number that it had reached, and when it ended.
         self._past_epochs: deque[tuple[str, int, float]] = deque(maxlen=_PAST_EPOCHS)
 
     @property
@@ -42,13 +46,21 @@ class Stream:
             elif seq == 0 and not self.rank.entries:
                 self.rank.stop_healing()  # followed from its start, it has no unknown parents
             self.last_seq, self.fingerprint = seq, fingerprint
+        if batch is UNREADABLE:
+            self.lose(f"batch {seq} could not be read", now)
         self.batches += 1
         if batch.sent_at:
             self.lag_seconds = max(0.0, time.time() - batch.sent_at)
         return self._index.apply(self.rank, batch.events, now)
 
+    def apply_live(self, batch: Batch, seq: int, now: float, fingerprint: int) -> None:
+        """Apply a batch from the engine's live socket, unless a replay has brought it already."""
+        self.last_live_seq = seq
+        if seq >= self.next_seq:
+            self.apply(batch, seq, now, fingerprint)
+
     def has_applied(self, seq: int | None, epoch: str | None, now: float) -> bool:
-        """A pusher's last retry may arrive after its successor's first batch."""
+        """Whether a pushed batch is a repeat, in this epoch or in one that has just ended."""
         if seq is None:
             return False
         if epoch in (None, self.epoch):
@@ -63,6 +75,13 @@ class Stream:
         return REPEAT
 
     def push(self, batch: Batch, seq: int | None, epoch: str | None, now: float) -> Outcome:
+        """Apply a batch that has just been pushed, unless it is a repeat."""
+        if self.has_applied(seq, epoch, now):
+            return self.note_repeat()
+        return self.apply_pushed(batch, seq, epoch, now)
+
+    def apply_pushed(self, batch: Batch, seq: int | None, epoch: str | None, now: float) -> Outcome:
+        """Apply a batch that was accepted at some earlier time. Any other epoch is a restart."""
         if epoch is not None and epoch != self.epoch:
             if self.epoch is not None:
                 self._past_epochs.append((self.epoch, self.next_seq, now))
@@ -74,19 +93,19 @@ class Stream:
         return self.apply(batch, seq, now)
 
     def lose(self, what: str, now: float) -> None:
-        """Any block may have been removed in what was missed, so none can be claimed."""
+        """Drop the index at a gap, since any block may have been removed in what was missed."""
         self.faults["gap"] += 1
         self.lost = (now, what)
-        self._forget(now)
+        self._drop_index(now)
 
     def restart(self, now: float) -> None:
         self.faults["restart"] += 1
         self.last_seq = self.last_live_seq = self.lost = None
         self.restarted_at = now
         self.rank.predictions.clear()
-        self._forget(now)
+        self._drop_index(now)
 
-    def _forget(self, now: float) -> None:
+    def _drop_index(self, now: float) -> None:
         self.rank.reset()
         self.rank.start_healing()
         self.recount(now)
@@ -104,7 +123,9 @@ class WorkerStreams:
     """A worker's streams, by data-parallel rank. A rank appears when it is first named."""
 
     def __init__(self, index: Index, traits: EngineTraits, max_ranks: int) -> None:
-        self.index, self.traits, self._max_ranks = index, traits, max_ranks
+        self.index = index
+        self.traits = traits
+        self._max_ranks = max_ranks
         self.by_rank: dict[int, Stream] = {}
         self.get(0)
 

@@ -28,6 +28,8 @@ def new_context() -> zmq.asyncio.Context:
 
 
 class Subscriber:
+    """Owns one SUB socket, and hands on its messages in turns short enough to share the loop."""
+
     def __init__(
         self,
         context: zmq.asyncio.Context,
@@ -36,15 +38,17 @@ class Subscriber:
         on_message: Callable[[list[bytes]], None],
         on_reconnect: Callable[[], None],
     ) -> None:
-        self._on_message, self._on_reconnect = on_message, on_reconnect
+        self._on_message = on_message
+        self._on_reconnect = on_reconnect
         self._binds = endpoint.startswith(BIND_PREFIX)
         self._address = endpoint.removeprefix(BIND_PREFIX)
         self._loop = asyncio.get_running_loop()
         self._scheduled: asyncio.Handle | None = None
         self._handshakes = 0
-        self._links = 0  # of a bound socket, which anything may connect to
+        self._links = 0  # counts a bound socket's connections, since anything may connect to it
         self._must_redial = False
-        self._has_old_messages = self._owes_reconnect = False
+        self._has_old_messages = False
+        self._reconnect_pending = False
         self.connected = False
         self._socket: zmq.Socket[bytes] = zmq.Socket(context, zmq.SUB)
         try:
@@ -59,8 +63,11 @@ class Subscriber:
 
     def _open(self, context: zmq.asyncio.Context, max_bytes: int) -> "zmq.Socket[bytes]":
         socket = self._socket
-        socket.linger, socket.maxmsgsize, socket.ipv6 = 0, max_bytes, "[" in self._address
-        socket.heartbeat_ivl, socket.heartbeat_timeout = _HEARTBEAT_MS, _HEARTBEAT_TIMEOUT_MS
+        socket.linger = 0
+        socket.maxmsgsize = max_bytes
+        socket.ipv6 = "[" in self._address
+        socket.heartbeat_ivl = _HEARTBEAT_MS
+        socket.heartbeat_timeout = _HEARTBEAT_TIMEOUT_MS
         socket.subscribe(b"")
         watch_at = f"inproc://monitor-{id(self)}-{time.monotonic_ns()}"
         socket.monitor(watch_at, _WATCHED)
@@ -95,7 +102,8 @@ class Subscriber:
         # The descriptors signal only changes, so a turn either empties both or books another.
         self._scheduled = None
         self._read_monitor()
-        socket, deadline = self._socket, time.perf_counter() + _TURN_SECONDS
+        socket = self._socket
+        deadline = time.perf_counter() + _TURN_SECONDS
         while _is_readable(socket):
             try:
                 self._on_message(socket.recv_multipart(_NO_WAIT))
@@ -106,8 +114,8 @@ class Subscriber:
                 self._wake()
                 return
         self._has_old_messages = False
-        if self._owes_reconnect:
-            self._owes_reconnect = False
+        if self._reconnect_pending:
+            self._reconnect_pending = False
             self._on_reconnect()
         if self._must_redial:
             # ZeroMQ gives up for good on a peer that sent too large a message.
@@ -130,20 +138,23 @@ class Subscriber:
     def _note_disconnect(self) -> None:
         self._links = max(0, self._links - 1)
         if self.connected and not self._links:
-            self.connected, self._has_old_messages = False, True
+            self.connected = False
+            self._has_old_messages = True
             self._must_redial = not self._binds
 
     def _note_handshake(self) -> None:
-        self.connected, self._must_redial = True, False
+        self.connected = True
+        self._must_redial = False
         self._handshakes += 1
-        if self._has_old_messages:  # they come first, or they would pass for the new publisher's
-            self._owes_reconnect = True
+        # Queued messages are delivered first, or they would pass for the new publisher's.
+        if self._has_old_messages:
+            self._reconnect_pending = True
         elif self._handshakes > 1:
             self._on_reconnect()
 
 
 def _bind(socket: "zmq.Socket[bytes]", address: str) -> None:
-    """A socket that was just closed gives up its port a moment later, on another thread."""
+    """Retry briefly, because a socket just closed frees its port on another thread."""
     for _ in range(_BIND_RETRIES):
         try:
             socket.bind(address)

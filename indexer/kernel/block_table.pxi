@@ -1,4 +1,4 @@
-# Engine hash -> (value, copies). Given a radix, the values are keys and the table is a lane of it.
+# Engine hash -> (value, copies). Given a radix, the values are keys and the table registers there.
 
 cdef packed struct Record:
     uint64_t hash
@@ -29,7 +29,7 @@ cdef inline void note_dropped(Changes *changes, Slot *slot) noexcept:
 cdef class BlockTable:
     cdef Table table
     cdef Radix radix
-    cdef uint32_t lane
+    cdef uint32_t table_id
     cdef BlockTable names  # key -> engine hash, kept for ranks with several cache groups
     cdef bint closed
     cdef uint64_t sweep_cursor
@@ -37,7 +37,7 @@ cdef class BlockTable:
     def __cinit__(self, Radix radix=None, uint32_t owner=0, uint32_t views=0):
         table_open(&self.table, 16, WIDE)
         if radix is not None:
-            self.lane = <uint32_t>radix.open_lane(owner, views)
+            self.table_id = <uint32_t>radix.register_table(owner, views)
             self.radix = radix
 
     def __dealloc__(self):
@@ -113,11 +113,11 @@ cdef class BlockTable:
         """Tell the radix and the names. A pass of their own lets them prefetch too."""
         if self.radix is not None:
             try:
-                self.radix.hold(changes.keys, changes.added, self.lane, salt)
-                self.radix.release(changes.dropped_keys, changes.dropped, self.lane)
+                self.radix.hold(changes.keys, changes.added, self.table_id, salt)
+                self.radix.release(changes.dropped_keys, changes.dropped, self.table_id)
             except MemoryError:
-                # The lane no longer agrees with this table, so it is never walked or used again.
-                self.radix.lane(self.lane).views = 0
+                # The radix no longer agrees with this table, so its id is never used again.
+                self.radix.table_info(self.table_id).views = 0
                 self.radix = None
                 raise
         if self.names is not None:
@@ -262,7 +262,7 @@ cdef class BlockTable:
     def close(self):
         """Leave every walk at once. `sweep` then frees the keys, a little at a time."""
         if not self.closed and self.radix is not None:
-            self.radix.lane(self.lane).views = 0
+            self.radix.table_info(self.table_id).views = 0
         self.closed, self.names = True, None
 
     def sweep(self, Py_ssize_t budget):
@@ -282,6 +282,6 @@ cdef class BlockTable:
             self.pass_on(&changes, 0)
             budget -= changes.dropped
             if slot == NULL:
-                self.radix.unused_lanes.append(self.lane)
+                self.radix.unused_table_ids.append(self.table_id)
                 self.radix = None
         return True

@@ -2,18 +2,18 @@
 # and a block carries only its number. A walk then costs nothing per worker until the set changes.
 
 cdef struct Holder:
-    uint32_t lane
-    uint32_t names  # how many of the lane's engine hashes stand for this key
+    uint32_t table_id
+    uint32_t names  # how many of the table's engine hashes stand for this key
 
 cdef struct HolderSet:
-    uint64_t signature  # the sum of the holders' scrambled lanes
+    uint64_t signature  # the sum of the holders' scrambled table ids
     size_t blocks  # or, while the set is unused, the number of the next unused one
     Holder *holders
     uint32_t size
 
 cdef struct Move:
     uint32_t base
-    uint32_t lane
+    uint32_t table_id
     int change  # 0 if no move is remembered
     uint32_t target
 
@@ -50,7 +50,7 @@ cdef class HolderSets:
         return 0
 
     cdef int64_t create(
-        self, uint32_t base, uint32_t lane, int change, uint64_t signature
+        self, uint32_t base, uint32_t table_id, int change, uint64_t signature
     ) except -1:
         cdef Spot spot
         cdef Slot *entry = table_locate(&self.by_signature, signature, &spot)
@@ -63,34 +63,37 @@ cdef class HolderSets:
         cdef uint32_t at, size = 0, number = self.first_unused
         cdef int64_t names = change
         for at in range(old.size):
-            if old.holders[at].lane == lane:
+            if old.holders[at].table_id == table_id:
                 names += old.holders[at].names
             else:
                 holders[size] = old.holders[at]
                 size += 1
         if names > 0:
-            holders[size] = Holder(lane, <uint32_t>names)
+            holders[size] = Holder(table_id, <uint32_t>names)
             size += 1
         self.first_unused = <uint32_t>self.get(number).blocks
         self.get(number)[0] = HolderSet(signature, 0, holders, size)
         table_fill(&self.by_signature, &spot, entry, number)
         return number
 
-    cdef int plan(self, uint32_t base, uint32_t lane, int change) except -1:
-        cdef uint64_t signature = self.get(base).signature + <uint64_t>change * scramble(lane)
+    cdef int plan(self, uint32_t base, uint32_t table_id, int change) except -1:
+        cdef uint64_t signature = self.get(base).signature + <uint64_t>change * scramble(table_id)
         cdef Slot *entry
         cdef int64_t number = 0
         if signature:
             entry = table_find(&self.by_signature, signature)
-            number = entry.count if entry != NULL else self.create(base, lane, change, signature)
-        self.last_move = Move(base, lane, change, <uint32_t>number)
+            if entry != NULL:
+                number = entry.count
+            else:
+                number = self.create(base, table_id, change, signature)
+        self.last_move = Move(base, table_id, change, <uint32_t>number)
         return 0
 
-    cdef inline int64_t move(self, uint32_t base, uint32_t lane, int change) except -1:
-        """Move one block from set `base` to the set with one more, or one less, of `lane`."""
+    cdef inline int64_t move(self, uint32_t base, uint32_t table_id, int change) except -1:
+        """Move one block from set `base` to the set with one more, or one less, of `table_id`."""
         cdef Move *last = &self.last_move
-        if last.base != base or last.lane != lane or last.change != change:
-            self.plan(base, lane, change)
+        if last.base != base or last.table_id != table_id or last.change != change:
+            self.plan(base, table_id, change)
         cdef uint32_t number = last.target
         if number:
             self.get(number).blocks += 1

@@ -1,12 +1,12 @@
 # Every rank's radix tree, overlaid. A key names a path from the root, so a node needs no links.
-# A lane is one table of blocks; it belongs to an owner, and counts in some of four views.
+# Each BlockTable registers under a table id, with its owner and which of four views it counts in.
 
 cdef enum:
     VIEWS = 4
 
-cdef struct Lane:
+cdef struct TableInfo:
     uint32_t owner
-    uint32_t views  # a bit each; 0 once the lane is closed
+    uint32_t views  # each view is a bit; 0 once the table is closed
 
 cdef struct Walker:
     uint32_t owner
@@ -19,16 +19,18 @@ cdef class Radix:
     cdef Table nodes  # key -> holder set, in the count
     cdef Table salts  # key -> hash of its namespace, for salted keys only
     cdef HolderSets sets
-    cdef Buffer lanes, walkers, present
-    cdef list unused_lanes
+    cdef Buffer table_infos, walkers, present
+    cdef list unused_table_ids
     cdef readonly Py_ssize_t entries
 
     def __cinit__(self):
         table_open(&self.nodes, 256, NARROW)
         table_open(&self.salts, 256, WIDE)
         self.sets = HolderSets()
-        self.lanes, self.walkers, self.present = Buffer(), Buffer(), Buffer()
-        self.unused_lanes = []
+        self.table_infos = Buffer()
+        self.walkers = Buffer()
+        self.present = Buffer()
+        self.unused_table_ids = []
 
     def __dealloc__(self):
         table_close(&self.nodes)
@@ -41,24 +43,26 @@ cdef class Radix:
     def allocated_bytes(self):
         return table_bytes(&self.nodes) + table_bytes(&self.salts)
 
-    cdef inline Lane *lane(self, uint32_t number) noexcept:
-        return <Lane *>self.lanes.data + number
+    cdef inline TableInfo *table_info(self, uint32_t number) noexcept:
+        return <TableInfo *>self.table_infos.data + number
 
-    cdef int64_t open_lane(self, uint32_t owner, uint32_t views) except -1:
-        cdef Lane lane = Lane(owner, views & ((1 << VIEWS) - 1))
+    cdef int64_t register_table(self, uint32_t owner, uint32_t views) except -1:
+        cdef TableInfo info = TableInfo(owner, views & ((1 << VIEWS) - 1))
         cdef size_t extra
         if owner >= self.present.size:
             extra = <size_t>owner + 1 - self.present.size
             memset(self.present.room(extra), 0, extra)
             self.present.size += extra
-        if not self.unused_lanes:
-            self.lanes.append(&lane, sizeof(Lane))
-            return self.lanes.size // sizeof(Lane) - 1
-        cdef uint32_t number = self.unused_lanes.pop()
-        self.lane(number)[0] = lane
+        if not self.unused_table_ids:
+            self.table_infos.append(&info, sizeof(TableInfo))
+            return self.table_infos.size // sizeof(TableInfo) - 1
+        cdef uint32_t number = self.unused_table_ids.pop()
+        self.table_info(number)[0] = info
         return number
 
-    cdef int hold(self, uint64_t *keys, Py_ssize_t count, uint32_t lane, uint64_t salt) except -1:
+    cdef int hold(
+        self, uint64_t *keys, Py_ssize_t count, uint32_t table_id, uint64_t salt
+    ) except -1:
         cdef Scan scan
         cdef Spot spot
         cdef Slot *node
@@ -66,7 +70,7 @@ cdef class Radix:
         scan_start(&scan, &self.nodes, <Cursor>keys, count, True)
         for at in range(count):
             node = scan_locate(&scan, at, &spot)
-            table_fill(&self.nodes, &spot, node, <uint32_t>self.sets.move(node.count, lane, 1))
+            table_fill(&self.nodes, &spot, node, <uint32_t>self.sets.move(node.count, table_id, 1))
         self.entries += count
         return self.note_salt(keys, count, salt) if salt else 0
 
@@ -82,7 +86,7 @@ cdef class Radix:
             salted.value = salt
         return 0
 
-    cdef int release(self, uint64_t *keys, Py_ssize_t count, uint32_t lane) except -1:
+    cdef int release(self, uint64_t *keys, Py_ssize_t count, uint32_t table_id) except -1:
         cdef Scan scan
         cdef Spot spot
         cdef Slot *node
@@ -92,8 +96,8 @@ cdef class Radix:
         for at in range(count):
             node = scan_find(&scan, at, &spot)
             if node == NULL:
-                raise RuntimeError("a lane names a key that the radix lacks")
-            holders = <uint32_t>self.sets.move(node.count, lane, -1)
+                raise RuntimeError("a table names a key that the radix lacks")
+            holders = <uint32_t>self.sets.move(node.count, table_id, -1)
             if holders:
                 node.count = holders
                 continue
@@ -113,7 +117,7 @@ cdef class Radix:
         cdef uint32_t at, owner
         self.mark(first)
         for at in range(first.size):
-            owner = self.lane(first.holders[at].lane).owner
+            owner = self.table_info(first.holders[at].table_id).owner
             if self.present.data[owner]:
                 memset(&walkers[count], 0, sizeof(Walker))
                 walkers[count].owner, walkers[count].alive = owner, self.present.data[owner]
@@ -123,10 +127,10 @@ cdef class Radix:
 
     cdef inline void mark(self, HolderSet *holders) noexcept:
         cdef uint32_t at
-        cdef Lane *lane
+        cdef TableInfo *info
         for at in range(holders.size):
-            lane = self.lane(holders.holders[at].lane)
-            self.present.data[lane.owner] |= lane.views
+            info = self.table_info(holders.holders[at].table_id)
+            self.present.data[info.owner] |= info.views
 
     cdef Py_ssize_t narrow(self, HolderSet *holders, Py_ssize_t walking, Py_ssize_t depth) noexcept:
         """End, at `depth`, each view that lacks this set. Finished walkers move to the back."""
@@ -146,7 +150,7 @@ cdef class Radix:
                 walking -= 1
                 walkers[at], walkers[walking] = walkers[walking], walkers[at]
         for at in range(holders.size):
-            self.present.data[self.lane(holders.holders[at].lane).owner] = 0
+            self.present.data[self.table_info(holders.holders[at].table_id).owner] = 0
         return walking
 
     def walk(self, bytes keys not None, Py_ssize_t limit, int32_t block_size):

@@ -16,6 +16,8 @@ class Media(NamedTuple):
 
 
 class Prompt:
+    """Owns a request's tokens and identity, and its block keys for each block size."""
+
     __slots__ = ("_keys", "exact", "length", "lora_name", "media", "reusable", "salt", "tokens")
 
     def __init__(
@@ -40,7 +42,7 @@ class Prompt:
 
     @classmethod
     def from_local_hashes(cls, local_hashes: bytes, block_size: int) -> "Prompt":
-        """Hashes leave out a prompt's tail, so every block that they name can be a hit."""
+        """Make a prompt from block hashes. They leave out its tail, so every block can be a hit."""
         return cls.from_keys(chain_keys(local_hashes), Shape(block_size))
 
     @classmethod

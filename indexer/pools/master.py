@@ -20,17 +20,20 @@ _KEYS_PER_QUERY = 128
 _MAX_LOOKUPS = 16
 
 
-class _Entry(msgspec.Struct):
+class _KeyStatus(msgspec.Struct):
     ok: bool = False
 
 
-class _Reply(msgspec.Struct):
-    data: dict[str, _Entry]
+class _QueryReply(msgspec.Struct):
+    data: dict[str, _KeyStatus]
 
 
 class PoolMaster:
+    """Owns the lookups in flight to one pool's master, and records their answers in the pool."""
+
     def __init__(self, pool: Pool, http: aiohttp.ClientSession) -> None:
-        self.pool, self._http = pool, http
+        self.pool = pool
+        self._http = http
         self.error: str | None = None
         self.outcomes: Counter[str] = Counter()
         self._lookups: dict[Chunk, asyncio.Task[None]] = {}
@@ -39,15 +42,15 @@ class PoolMaster:
     async def confirm(self, prompt: Prompt) -> None:
         """Wait only briefly. A lookup that takes longer goes on, and serves later requests."""
         now = time.monotonic()
-        doubtful = [self._doubtful(chunks, now) for chunks in self.pool.chunks_of(prompt)]
-        last = next((chunks[-1] for chunks in doubtful if chunks), None)
+        unconfirmed = [self._unconfirmed(chunks, now) for chunks in self.pool.chunks_of(prompt)]
+        last = next((chunks[-1] for chunks in unconfirmed if chunks), None)
         if last is None:
             return
         if last not in self._lookups:
             if now < self._paused_until or len(self._lookups) >= _MAX_LOOKUPS:
                 self.outcomes["skipped"] += 1
                 return
-            self._lookups[last] = asyncio.create_task(self._look_up(doubtful))
+            self._lookups[last] = asyncio.create_task(self._look_up(unconfirmed))
             self._lookups[last].add_done_callback(lambda _: self._lookups.pop(last))
         _, late = await asyncio.wait([self._lookups[last]], timeout=WAIT_SECONDS)
         self.outcomes["late" if late else "in_time"] += 1
@@ -56,15 +59,15 @@ class PoolMaster:
         for lookup in self._lookups.values():
             lookup.cancel()
 
-    def _doubtful(self, chunks: list[Chunk], now: float) -> list[Chunk]:
-        doubtful = []
+    def _unconfirmed(self, chunks: list[Chunk], now: float) -> list[Chunk]:
+        unconfirmed = []
         for chunk in chunks:
             held = self.pool.holds(chunk, now)
             if held is None:
-                doubtful.append(chunk)
+                unconfirmed.append(chunk)
             elif not held and self._needs_prefix(chunk):
                 break
-        return doubtful
+        return unconfirmed
 
     def _needs_prefix(self, chunk: Chunk) -> bool:
         return self.pool.layout.groups[chunk.group].kind == "attention"
@@ -82,7 +85,8 @@ class PoolMaster:
             self._paused_until = time.monotonic() + _PAUSE_AFTER_FAILURE_SECONDS
 
     async def _look_up_group(self, chunks: list[Chunk]) -> None:
-        layout, needs_prefix = self.pool.layout, self._needs_prefix(chunks[0])
+        layout = self.pool.layout
+        needs_prefix = self._needs_prefix(chunks[0])
         keys_per_chunk = len(layout.keys_of(*chunks[0]))
         # A state is needed only at the boundary, so the longest is asked first.
         ordered = chunks if needs_prefix else reversed(chunks)
@@ -108,6 +112,6 @@ class PoolMaster:
                 raise_for_status=True,
                 allow_redirects=False,
             ) as response:
-                reply = msgspec.json.decode(await response.read(), type=_Reply)
+                reply = msgspec.json.decode(await response.read(), type=_QueryReply)
             present.update(key for key, entry in reply.data.items() if entry.ok)
         return present

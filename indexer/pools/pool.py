@@ -26,13 +26,16 @@ class Chunk(NamedTuple):
 
 
 class Pool:
+    """Owns what is known of one shared pool: the engines' full hashes, and the master's answers."""
+
     def __init__(self, layout: PoolLayout) -> None:
         self.layout = layout
         self.shape: Shape | None = None
         self.saw_short_hashes = False
         self._full_hashes: OrderedDict[int, bytes] = OrderedDict()  # these outlive GPU eviction
         self._claims: OrderedDict[Chunk, tuple[bool, float]] = OrderedDict()
-        self._last_asked: tuple[Prompt, list[list[Chunk]]] | None = None  # a request asks twice
+        # The last prompt's chunks are kept, because each request asks for them twice.
+        self._last_asked: tuple[Prompt, list[list[Chunk]]] | None = None
 
     def learn(self, event: Stored, keys: bytes) -> None:
         self._last_asked = None

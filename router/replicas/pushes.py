@@ -248,7 +248,7 @@ class SharedPushes:
             self._send(Overlooked(worker.id, worker.identity, stream.position[0]))
         place.applied.append(place.stamp)
         stream.position = (place.stamp, 0)
-        stream.push(Batch(entry.events), entry.seq, entry.epoch, now)
+        stream.apply_pushed(Batch(entry.events), entry.seq, entry.epoch, now)
 
 
 def _lose_all(worker: Worker, why: str) -> None:

@@ -130,9 +130,17 @@ async def test_garbage_is_counted_and_passed_over(bench):
     publisher, followed = await bench.warm()
     publisher.send_frames([b"one frame"])
     publisher.send_frames([b"", b"short", batch()])
-    publisher.publish_payload(b"\xc1")
     await followed.reach(publisher.publish(stored_prompt(B)))
-    assert (followed.holds(), followed.rank.skipped) == ([A, B], {"malformed_batch": 3})
+    assert (followed.holds(), followed.rank.skipped) == ([A, B], {"malformed_batch": 2})
+
+
+@pytest.mark.parametrize("replayed", [False, True])
+async def test_a_numbered_batch_that_cannot_be_read_is_a_gap(bench, replayed):
+    publisher, followed = await bench.warm()
+    publisher.publish_payload(batch(*removed_prompt(A))[:-4], drop=replayed)
+    await followed.reach(publisher.publish(stored_prompt(B)))
+    assert (followed.holds(), followed.rank.skipped) == ([B], {"malformed_batch": 1})
+    assert followed.stream.lost[1] == "batch 1 could not be read"
 
 
 @pytest.mark.parametrize("replay_topic", [True, False])
@@ -209,6 +217,21 @@ async def test_asking_a_quiet_engine_changes_nothing(bench):
     publisher, followed = await bench.warm()
     await followed.tick_until(lambda: len(publisher.replay_requests) > 4)
     assert (followed.holds(), followed.stream.batches, followed.faults["restart"]) == ([A], 1, 0)
+
+
+async def test_in_a_large_fleet_a_quiet_engine_is_asked_soon_and_then_seldom(bench):
+    publisher, followed = await bench.warm()
+    for _ in range(4000):
+        bench.index.add_rank()
+    for _ in range(2):
+        asked = len(publisher.replay_requests)
+        seq = publisher.publish(drop=True)
+        await followed.tick_until(lambda seq=seq: followed.stream.last_seq == seq)
+        for _ in range(20):
+            await asyncio.sleep(0.01)
+            followed.follower.tick(time.monotonic() + 10)
+        assert len(publisher.replay_requests) == asked + 1
+        await followed.reach(publisher.publish())
 
 
 @pytest.mark.parametrize("seq", [0, 1])

@@ -5,9 +5,9 @@ the body, so the request is parsed again without the offer.
 """
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from api.http.asgi import error_body
+from api.http.direct import DirectConnection
 from router.core.errors import BadInput
 
 _NOT_HTTP = error_body(
@@ -21,7 +21,7 @@ _REFUSAL = (
 )
 
 
-class Connection(HttpToolsProtocol):
+class Connection(DirectConnection):
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
         while True:

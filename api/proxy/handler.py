@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-import aiohttp
-
 from api.http.access import Access
 from api.http.asgi import Call, ClientLeft
+from api.http.direct import connection_of
 from api.http.routes import Routes
 from api.proxy.headers import forwardable, log_fields
 from api.proxy.relay import AttemptFailed, Relay, WholeReply
+from api.proxy.upstream import Upstream
 from router.core.errors import NotFound, Unavailable
 from router.prompts.body import APIS, Api, BodyParser
 from router.scheduling.clock import assigned
@@ -35,12 +35,12 @@ class Proxy:
         self,
         parser: BodyParser,
         tracking: TrackerDependencies,
-        http: aiohttp.ClientSession,
+        upstream: Upstream,
         access: Access,
     ) -> None:
         self._parser = parser
         self._tracking = tracking
-        self._http = http
+        self._upstream = upstream
         self._access = access
 
     def routes(self) -> Routes:
@@ -66,7 +66,7 @@ class Proxy:
             # The router's own keys stay here. Any other may be the engine's, and goes on.
             headers = forwardable(call.scope, bool(self._access.keys_held(call.scope)))
             tracker = RequestTracker(self._tracking, request, arrived_at, log_fields(headers))
-            relay = Relay(self._http, call, headers, tracker)
+            relay = Relay(self._upstream, call, headers, tracker)
             last_reply: WholeReply | None = None
             try:
                 while True:
@@ -95,17 +95,14 @@ def _while_client_stays(call: Call) -> Iterator[None]:
     task = asyncio.current_task()
     assert task is not None
 
-    async def watch() -> None:
-        while (await call.receive())["type"] != "http.disconnect":
-            pass
-        task.cancel()
-
-    watcher = asyncio.create_task(watch())
+    connection = connection_of(call.scope)
+    if not connection.watch(task.cancel):
+        raise ClientLeft
     try:
         yield
     except asyncio.CancelledError:
-        if watcher.done() and not task.uncancel():
+        if connection.is_lost and not task.uncancel():
             raise ClientLeft from None
         raise
     finally:
-        watcher.cancel()
+        connection.on_lost = None

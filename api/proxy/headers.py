@@ -57,8 +57,8 @@ def for_worker(forwarded: dict[str, str], decision: Decision) -> dict[str, str]:
 def for_client(replied: Headers, decision: Decision, request_id: str) -> list[tuple[bytes, bytes]]:
     headers = [
         (name, value)
-        for given, value in replied
-        if (name := given.lower()) not in _HOP_BY_HOP and not name.startswith(b"x-kvrouter-")
+        for name, value in replied
+        if name not in _HOP_BY_HOP and not name.startswith(b"x-kvrouter-")
     ]
     if all(name != b"x-request-id" for name, _ in headers):
         headers.append((b"x-request-id", request_id.encode()))

@@ -5,12 +5,12 @@ import time
 from functools import partial
 from typing import NamedTuple
 
-import aiohttp
-from yarl import URL
-
 from api.http.asgi import Call, send_bytes
+from api.http.direct import connection_of
 from api.proxy import handshake
 from api.proxy.headers import for_client, for_worker, log_fields
+from api.proxy.reply import BadReply, Reply
+from api.proxy.upstream import ConnectTimeout, Upstream
 from router.core.errors import Unavailable
 from router.fleet.client import describe
 from router.fleet.worker import Worker
@@ -19,7 +19,6 @@ from router.scheduling.tracker import RequestTracker
 
 log = logging.getLogger(__name__)
 _LARGEST_KEPT_REPLY_BYTES = 16 << 20
-_CONNECTION_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
 
 
 class WholeReply(NamedTuple):
@@ -42,12 +41,12 @@ class Relay:
 
     def __init__(
         self,
-        http: aiohttp.ClientSession,
+        upstream: Upstream,
         call: Call,
         headers: dict[str, str],
         tracker: RequestTracker,
     ) -> None:
-        self._http = http
+        self._upstream = upstream
         self._call = call
         self._headers = headers
         self._tracker = tracker
@@ -65,7 +64,7 @@ class Relay:
         if decision.prefill is None:
             return await self._relay(decision, self._call.body)
         body = handshake.prefill_body(self._call.utf8)
-        async with await self._post(decision.prefill, body) as response:
+        with await self._post(decision.prefill, body) as response:
             reply = await self._read_whole(response, decision.prefill.target.worker)
         if reply.status >= 300:
             return await self.send_whole(reply)
@@ -78,39 +77,35 @@ class Relay:
     async def send_whole(self, reply: WholeReply) -> int:
         return await send_bytes(self._call.send, reply.status, reply.body, reply.headers)
 
-    async def _post(self, leg: Decision, body: bytes) -> aiohttp.ClientResponse:
+    async def _post(self, leg: Decision, body: bytes) -> Reply:
         worker = leg.target.worker
         scope = self._call.scope
         query = scope["query_string"].decode("latin-1")
-        url = URL(f"{worker.spec.url}{scope['path']}{'?' if query else ''}{query}", encoded=True)
+        target = f"{scope['path']}?{query}" if query else scope["path"]
         headers = for_worker(self._headers, leg)
-        post = partial(self._http.post, url, data=body, headers=headers, allow_redirects=False)
+        post = partial(self._upstream.request, "POST", worker.spec.url or "", target, headers, body)
         try:
             try:
                 return await post()
-            except aiohttp.ConnectionTimeoutError:
+            except ConnectTimeout:
                 if not self._tracker.may_reconnect(worker):
                     raise
                 return await post()
-        except _CONNECTION_ERRORS as error:
-            raise AttemptFailed(worker, describe(error)) from None
+        except OSError as error:
+            raise AttemptFailed(worker, _why(error)) from None
 
-    def _reply_headers(self, response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
+    def _reply_headers(self, response: Reply) -> list[tuple[bytes, bytes]]:
         decision = self._tracker.assignment.decision
-        return for_client(response.raw_headers, decision, self._headers["x-request-id"])
+        return for_client(response.headers, decision, self._headers["x-request-id"])
 
-    async def _read_whole(self, response: aiohttp.ClientResponse, worker: Worker) -> WholeReply:
+    async def _read_whole(self, response: Reply, worker: Worker) -> WholeReply:
         """Raises `AttemptFailed`, with the reply, if its status is a failure."""
-        body = bytearray()
         try:
-            while chunk := await response.content.readany():
-                body += chunk
-                if len(body) > _LARGEST_KEPT_REPLY_BYTES:
-                    raise AttemptFailed(worker, f"it answered {response.status} at great length")
-        except _CONNECTION_ERRORS as error:
-            raise AttemptFailed(worker, describe(error)) from None
+            body = await response.read(_LARGEST_KEPT_REPLY_BYTES)
+        except OSError as error:
+            raise AttemptFailed(worker, _why(error)) from None
         headers = [pair for pair in self._reply_headers(response) if pair[0] != b"content-length"]
-        reply = WholeReply(response.status, headers, bytes(body))
+        reply = WholeReply(response.status, headers, body)
         if self._tracker.is_failure(response.status):
             raise AttemptFailed(worker, f"it answered {response.status}", reply)
         return reply
@@ -119,7 +114,7 @@ class Relay:
         tracker = self._tracker
         send = self._call.send
         # Leaving this block early closes the connection, which is what stops the engine.
-        async with await self._post(decision, body) as response:
+        with await self._post(decision, body) as response:
             status = response.status
             if tracker.is_failure(status):
                 await self._read_whole(response, decision.target.worker)
@@ -127,10 +122,10 @@ class Relay:
             await send({"type": "http.response.start", "status": status, "headers": headers})
             tracker.on_status(status)
             try:
-                last = await self._pass_chunks(response.content)
-            except _CONNECTION_ERRORS as error:
+                last = await self._pass_chunks(response)
+            except OSError as error:
                 # With no closing chunk the server drops the connection, so the client can tell.
-                tracker.on_cut(describe(error), time.monotonic())
+                tracker.on_cut(_why(error), time.monotonic())
                 return 502
         tracker.on_end(time.monotonic())
         await send({"type": "http.response.body", "body": last})
@@ -141,13 +136,20 @@ class Relay:
             log.debug("Proxied %s", tracker.request.api.name, extra=extra)
         return status
 
-    async def _pass_chunks(self, content: aiohttp.StreamReader) -> bytes:
+    async def _pass_chunks(self, response: Reply) -> bytes:
         """Return the last chunk unsent, since a client that has it may ask what it taught us."""
         on_chunk = self._tracker.on_chunk
-        send = self._call.send
-        while chunk := await content.readany():
+        client = connection_of(self._call.scope)
+        write_chunk = client.write_chunk
+
+        def pass_on(chunk: bytes) -> bool:
             on_chunk(chunk)
-            if content.at_eof():
-                return chunk
-            await send({"type": "http.response.body", "body": chunk, "more_body": True})
-        return b""
+            return write_chunk(chunk)
+
+        if last := await response.stream(pass_on, client.drain):
+            on_chunk(last)
+        return last
+
+
+def _why(error: OSError) -> str:
+    return str(error) if isinstance(error, BadReply) else describe(error)

@@ -4,6 +4,7 @@ from api.dashboard import dashboard_routes
 from api.http.access import Access
 from api.http.application import Application
 from api.proxy.handler import Proxy
+from api.proxy.upstream import Upstream
 from api.reporting.metrics import Metrics
 from api.routes.dynamo import DynamoIndexer
 from api.routes.events import event_routes
@@ -16,7 +17,7 @@ from api.routes.workers import worker_routes
 from router.service.service import Service
 
 
-def create_app(service: Service, access: Access) -> Application:
+def create_app(service: Service, access: Access, upstream: Upstream) -> Application:
     metrics = Metrics(service)
     app = Application(
         access,
@@ -31,7 +32,7 @@ def create_app(service: Service, access: Access) -> Application:
         fleet, service.parser, service.prompts, service.scheduler, service.recorder, access
     )
     app.add(
-        Proxy(service.parser, service.tracking, service.http, access).routes(),
+        Proxy(service.parser, service.tracking, upstream, access).routes(),
         model_routes(fleet),
         questions.routes(),
         reservation_routes(service.scheduler),

@@ -18,6 +18,7 @@ from api.config.settings import Settings, is_loopback
 from api.http.access import Access
 from api.http.application import Application
 from api.http.fast_path import fast_path_protocol
+from api.proxy.upstream import Upstream
 from api.server.app import create_app
 from router.core.errors import BadInput, CannotStart
 from router.core.machine import allow_many_files
@@ -79,10 +80,11 @@ async def running(settings: Settings) -> AsyncIterator[Running]:
         host, port = listener.getsockname()[:2]
         vet = partial(_vet_worker, access, host, port)
         service = Service(settings, vet)
+        upstream = Upstream()
         try:
             await service.start()
             _vet_known_workers(service, vet)
-            server = Server(_configuration(create_app(service, access), settings))
+            server = Server(_configuration(create_app(service, access, upstream), settings))
             stopped = asyncio.create_task(server.serve([listener]))
             try:
                 yield Running(f"http://{bracketed(host)}:{port}", service, server, stopped)
@@ -90,6 +92,7 @@ async def running(settings: Settings) -> AsyncIterator[Running]:
                 server.should_exit = True
                 await stopped
         finally:
+            upstream.close()
             await service.close()
 
 

@@ -1,6 +1,7 @@
 """The router's own calls to one worker."""
 
 import os
+import socket
 import ssl
 from typing import Any, TypeVar
 
@@ -12,13 +13,13 @@ from indexer.events.decode import DECODE_ERRORS
 T = TypeVar("T")
 CALL_SECONDS = 5.0
 CONNECT_SECONDS = 4.0
-_IDLE_SECONDS = 4.0  # engines close idle connections at 5 s; reusing one then would race
+IDLE_SECONDS = 4.0  # Engines close an idle connection at 5 s, and reusing it then would race.
 _MAX_REPLY_BYTES = 64 << 20
 
 
 def new_http_session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
@@ -48,7 +49,7 @@ def describe(error: BaseException) -> str:
         return "it did not answer in time"
     if isinstance(cause, ssl.SSLError):
         return f"TLS failed ({cause.reason}); check whether it speaks https"
-    if isinstance(error, aiohttp.ClientConnectorDNSError):
+    if isinstance(error, aiohttp.ClientConnectorDNSError | socket.gaierror):
         return "its host name is not found"
     if isinstance(cause, OSError) and cause.errno and cause.errno > 0:
         return os.strerror(cause.errno).lower()

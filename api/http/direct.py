@@ -1,0 +1,57 @@
+"""Lets a handler reach its client's socket without a task or an ASGI message for each chunk."""
+
+from collections.abc import Callable
+from typing import Any
+
+from starlette.types import Scope
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+_SCOPE_KEY = "kvrouter.connection"
+
+
+class DirectConnection(HttpToolsProtocol):
+    """uvicorn's connection, which also offers itself to the request that it is running."""
+
+    on_lost: Callable[[], object] | None = None
+    is_lost = False
+    _running: RequestResponseCycle
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        # `self.cycle` will not do, since it may be a later request of a pipeline.
+        self._running = cycle
+        cycle.scope[_SCOPE_KEY] = self  # type: ignore[literal-required]
+        super()._start_asgi_task(cycle, app)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.is_lost = True
+        if self.on_lost:
+            self.on_lost()
+
+    def watch(self, on_lost: Callable[[], object]) -> bool:
+        """Call `on_lost` if the client leaves. Return False if it has left already."""
+        if self.transport.is_closing():
+            return False
+        if not self.pipeline:  # A large body pauses reading, and a close would then go unseen.
+            self.flow.resume_reading()
+        self.on_lost = on_lost
+        return True
+
+    def write_chunk(self, chunk: bytes) -> bool:
+        """Send part of a reply that has begun. Return whether there is room for more."""
+        cycle = self._running
+        if self.transport.is_closing():
+            return True
+        if cycle.chunked_encoding:
+            self.transport.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+        else:
+            cycle.expected_content_length -= len(chunk)
+            self.transport.write(chunk)
+        return not self.flow.write_paused
+
+    async def drain(self) -> None:
+        await self.flow.drain()
+
+
+def connection_of(scope: Scope) -> DirectConnection:
+    return scope[_SCOPE_KEY]  # type: ignore[no-any-return]

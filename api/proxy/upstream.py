@@ -1,0 +1,114 @@
+"""The proxy's HTTP/1.1 client: keeps connections to workers, and sends requests on them.
+
+aiohttp wakes a task for every chunk of a stream. Here a chunk goes to the client in the same call
+that read it from the worker.
+"""
+
+import asyncio
+import ssl
+from collections.abc import Mapping
+from functools import cached_property, lru_cache, partial
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from api.proxy.reply import Reply, WorkerConnection
+from router.fleet.client import CONNECT_SECONDS, IDLE_SECONDS
+
+
+class ConnectTimeout(TimeoutError):
+    """The worker did not accept the connection in time, so nothing was sent."""
+
+
+class _Origin(NamedTuple):
+    host: str
+    port: int
+    is_tls: bool
+    authority: str
+    path_prefix: str
+
+
+@lru_cache(maxsize=4096)
+def _origin_of(url: str) -> _Origin:
+    parts = urlsplit(url)
+    is_tls = parts.scheme == "https"
+    port = parts.port or (443 if is_tls else 80)
+    return _Origin(parts.hostname or "", port, is_tls, parts.netloc, parts.path)
+
+
+class Upstream:
+    """Owns the idle connections to workers. A failure is an `OSError`, timeouts included."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._idle: dict[str, dict[WorkerConnection, float]] = {}
+        """By worker URL: each connection, with the time at which it became idle."""
+        self._sweep_timer: asyncio.TimerHandle | None = None
+
+    async def request(
+        self, method: str, url: str, target: str, headers: Mapping[str, str], body: bytes
+    ) -> Reply:
+        """Send to `target` under a worker's `url`, and return when the reply's head has come."""
+        origin = _origin_of(url)
+        lines = [f"{method} {origin.path_prefix}{target} HTTP/1.1", f"host: {origin.authority}"]
+        lines += map(": ".join, headers.items())
+        lines += (f"content-length: {len(body)}", "\r\n")
+        head = "\r\n".join(lines).encode()
+        if not head.count(b"\n") == head.count(b"\r") == len(lines):
+            raise ValueError("A header or path holds a line break.")
+        connection = self._take_idle(url) or await self._connect(url, origin)
+        reply = connection.send(head, body)
+        del body  # The caller may drop a large body while a long reply is awaited.
+        try:
+            await reply.head()
+        except BaseException:
+            reply.close()
+            raise
+        return reply
+
+    def close(self) -> None:
+        if self._sweep_timer:
+            self._sweep_timer.cancel()
+        self._close_idle(since=float("inf"))
+
+    @cached_property
+    def _tls_context(self) -> ssl.SSLContext:
+        return ssl.create_default_context()
+
+    def _take_idle(self, url: str) -> WorkerConnection | None:
+        idle = self._idle.get(url)
+        while idle:
+            connection, idle_at = idle.popitem()
+            if connection.is_open and self._loop.time() - idle_at < IDLE_SECONDS:
+                return connection
+            connection.close()
+        return None
+
+    async def _connect(self, url: str, origin: _Origin) -> WorkerConnection:
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                _, connection = await self._loop.create_connection(
+                    partial(WorkerConnection, partial(self._keep, url)),
+                    origin.host,
+                    origin.port,
+                    ssl=self._tls_context if origin.is_tls else None,
+                )
+        except TimeoutError:
+            raise ConnectTimeout from None
+        return connection
+
+    def _keep(self, url: str, connection: WorkerConnection) -> None:
+        self._idle.setdefault(url, {})[connection] = self._loop.time()
+        if self._sweep_timer is None:
+            self._sweep_timer = self._loop.call_later(IDLE_SECONDS, self._sweep)
+
+    def _sweep(self) -> None:
+        self._close_idle(since=self._loop.time() - IDLE_SECONDS)
+        self._sweep_timer = self._loop.call_later(1.0, self._sweep) if self._idle else None
+
+    def _close_idle(self, since: float) -> None:
+        for url, idle in list(self._idle.items()):
+            for connection in [c for c, idle_at in idle.items() if idle_at <= since]:
+                del idle[connection]
+                connection.close()
+            if not idle:
+                del self._idle[url]

@@ -1,0 +1,112 @@
+"""The one budget for the memory that requests take, whatever transport brought them."""
+
+import io
+import math
+import time
+from types import TracebackType
+
+from router.core.errors import Overloaded, TooLarge
+
+REQUEST_BYTES = 24 << 10
+"""What an open request takes besides its body: its task, sockets and bookkeeping."""
+_SMALL_BYTES = 128 << 10
+_SHARE_FOR_LARGE = 7 / 8
+
+
+class MemoryBudget:
+    """Owns the count of bytes in bodies, held requests and reservations, and refuses more.
+
+    The last eighth is kept for small requests, so that a flood of large ones cannot shut them out.
+    """
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self.used_bytes = 0
+        self.refused_total = 0
+        self.refused_at = -math.inf
+        self._limit_for_large = int(limit_bytes * _SHARE_FOR_LARGE)
+
+    def check_room(self, more: int, already: int = 0) -> None:
+        """Raise unless a request that has `already` bytes counted may take `more`."""
+        size = already + more
+        limit = self.limit_bytes if size <= _SMALL_BYTES else self._limit_for_large
+        if self.used_bytes + more <= limit:
+            return
+        if size > limit:
+            raise TooLarge(
+                "body_too_large",
+                f"This request needs {size} bytes of memory, and one may take {limit}. "
+                "Give the router more memory, or raise memory_budget_bytes.",
+            )
+        self.refused_total += 1
+        self.refused_at = time.monotonic()
+        raise Overloaded(
+            "memory_full",
+            f"Other requests fill the router's memory budget of {self.limit_bytes} bytes. "
+            "Retry later, or give the router more memory or more replicas.",
+        )
+
+
+class MemoryCharge:
+    """One request's part of the budget. Leaving its `with` block gives all of it back."""
+
+    __slots__ = ("_budget", "size_bytes")
+
+    def __init__(self, budget: MemoryBudget) -> None:
+        self._budget = budget
+        self.size_bytes = 0
+
+    def check_room(self, more: int) -> None:
+        self._budget.check_room(more, self.size_bytes)
+
+    def add(self, more: int) -> None:
+        """Call before taking the memory. Raises `Overloaded`, or `TooLarge` if it can never fit."""
+        self._budget.check_room(more, self.size_bytes)
+        self.size_bytes += more
+        self._budget.used_bytes += more
+
+    def settle(self, size_bytes: int) -> None:
+        """Count exactly this much. It never refuses, as the memory is already taken."""
+        self._budget.used_bytes += size_bytes - self.size_bytes
+        self.size_bytes = size_bytes
+
+    def release(self) -> None:
+        self.settle(0)
+
+    def __enter__(self) -> "MemoryCharge":
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        self.settle(0)
+
+
+class IncomingBody:
+    """Collects a body's pieces, within the size limit and the budget.
+
+    Bytes are charged as they arrive, so a caller cannot fill the budget by only promising them.
+    """
+
+    def __init__(self, charge: MemoryCharge, max_bytes: int, promised_bytes: int = 0) -> None:
+        self._charge = charge
+        self._max_bytes = max_bytes
+        self._buffer = io.BytesIO()
+        self._check_size(promised_bytes)
+        charge.check_room(REQUEST_BYTES + promised_bytes)
+        charge.add(REQUEST_BYTES)
+
+    def add(self, piece: bytes) -> None:
+        self._check_size(self._buffer.tell() + len(piece))
+        self._charge.add(len(piece))
+        self._buffer.write(piece)
+
+    def take(self) -> bytes:
+        """Return the whole body, without a copy. It stays charged."""
+        with self._buffer:
+            return self._buffer.getvalue()
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise TooLarge(
+                "body_too_large",
+                f"The body is larger than max_body_bytes, {self._max_bytes} bytes.",
+            )

@@ -12,7 +12,7 @@ import uvloop
 
 from api.commands.simulate.command import simulate
 from api.config.logs import configure_logs
-from api.config.settings import Settings, load_settings
+from api.config.settings import GUARDING_KEYS, Settings, load_settings
 from router.core.errors import CannotStart
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -57,6 +57,8 @@ def _flag(name: str) -> inspect.Parameter:
     )
     if name == "workers":
         flag, kind, metavar = "--worker", list[str] | None, "URL"  # type: ignore[assignment]
+    elif name in GUARDING_KEYS:
+        kind, metavar = list[str] | None, "KEY"  # type: ignore[assignment]
     elif field.annotation is bool:
         flag, kind = f"{flag}/--no-{flag[2:]}", bool | None  # type: ignore[assignment]
     else:

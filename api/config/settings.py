@@ -7,13 +7,13 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import Field, ValidationError, field_validator
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
-from router.config.options import Key, RouterOptions
+from router.config.options import RouterOptions, header_safe
 from router.core.errors import CannotStart, explained
 from router.fleet.spec import WorkerSpec
 
@@ -21,6 +21,17 @@ log = logging.getLogger(__name__)
 PREFIX = "KVROUTER_"
 _OTHER_VARIABLES = ("config", "worker", "url")
 _SERVICE_LINK = re.compile(r".*SERVICE_(HOST|PORT).*|.*PORT_\d+_(TCP|UDP).*")
+GUARDING_KEYS = ("api_key", "admin_key", "ingest_key")
+
+
+def _as_keys(given: Any) -> Any:
+    """One key, a list, or one a line. A comma does not separate them, as a key may hold one."""
+    if isinstance(given, str):
+        given = given.strip().splitlines() or [""]
+    return [header_safe(key) for key in given] if isinstance(given, list) else given or []
+
+
+Keys = Annotated[list[SecretStr], NoDecode, BeforeValidator(_as_keys)]
 
 
 class Settings(RouterOptions, BaseSettings):
@@ -30,9 +41,9 @@ class Settings(RouterOptions, BaseSettings):
 
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8080, ge=0, le=65535, description="The port; 0 takes a free one.")
-    api_key: Key = Field(None, description="Guards questions and the proxy.")
-    admin_key: Key = Field(None, description="Guards workers, prefixes and status.")
-    ingest_key: Key = Field(None, description="Guards pushed events.")
+    api_key: Keys = Field([], description="Guards questions and the proxy; repeat it for several.")
+    admin_key: Keys = Field([], description="Guards workers, prefixes and status.")
+    ingest_key: Keys = Field([], description="Guards pushed events.")
     log_format: Literal["text", "json"] = Field("text", description="For people or for programs.")
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="`debug` adds a line for each proxied request."
@@ -93,11 +104,35 @@ def is_loopback(host: str) -> bool:
 def load_settings(flags: Mapping[str, Any], config: Path | None) -> Settings:
     if config is None and os.environ.get(f"{PREFIX}CONFIG"):
         config = Path(os.environ[f"{PREFIX}CONFIG"])
-    given = (_from_file(config) if config else {}) | _from_environment() | dict(flags)
+    in_file = _from_file(config) if config else {}
+    given = {name: value for name, value in in_file.items() if value is not None}
+    given |= _from_environment() | dict(flags)
+    _check_empty_keys(in_file, given)
     try:
         return Settings(**given)
     except ValidationError as error:
         raise CannotStart(f"Bad setting. {explained(error.errors())}") from None
+
+
+def _check_empty_keys(in_file: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """An empty key is usually a secret that failed to load, and must not pass for no key."""
+    for name in (*GUARDING_KEYS, "worker_key"):
+        variable = PREFIX + name.upper()
+        if given.get(name) not in (None, []):
+            continue
+        if os.environ.get(variable) == "":
+            where = variable
+        elif name in in_file:
+            where = f"`{name}` in the settings file"
+        else:
+            continue
+        # Without any of the others, routes stay closed to other machines.
+        if name == "api_key":
+            raise CannotStart(
+                f"{where} is empty, which would let anybody use the workers. "
+                "Give it a key, or remove it to run without one."
+            )
+        log.warning("%s is empty, so the router runs without that key", where)
 
 
 def _suggestion(name: str, cutoff: float = 0.6) -> str | None:
@@ -134,8 +169,7 @@ def _from_file(path: Path) -> dict[str, Any]:
             meant = _suggestion(name.lower())
             advice = f"Did you mean `{meant}`?" if meant else "`kvrouter serve --help` lists them."
             raise CannotStart(f"{path}: `{str(key).partition(':')[0]}` is no setting. {advice}")
-        if value is not None:
-            settings[name] = value
+        settings[name] = value
     return settings
 
 

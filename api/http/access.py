@@ -27,13 +27,15 @@ class Access:
     """Owns the router's keys, and checks a request's key against the one that its route needs."""
 
     def __init__(self, settings: Settings) -> None:
-        given: dict[Need, SecretStr | None] = {
+        given: dict[Need, list[SecretStr]] = {
             "api": settings.api_key,
             "ingest": settings.ingest_key,
             "admin": settings.admin_key,
         }
         self._keys = {
-            n: _digest(key.get_secret_value().encode()) for n, key in given.items() if key
+            need: [_digest(key.get_secret_value().encode()) for key in keys]
+            for need, keys in given.items()
+            if keys
         }
         self._is_loopback = settings.is_loopback
         self._may_hold_worker_keys = self._is_loopback or "api" in self._keys
@@ -67,7 +69,11 @@ class Access:
             header(scope, b"x-api-key"),
         ]
         digests = [_digest(key) for key in offered if key]
-        return [n for n, key in self._keys.items() for d in digests if hmac.compare_digest(key, d)]
+        return [
+            need
+            for need, keys in self._keys.items()
+            if any(hmac.compare_digest(key, digest) for key in keys for digest in digests)
+        ]
 
     def vet_worker(self, spec: WorkerSpec) -> None:
         if spec.api_key and not self._may_hold_worker_keys:

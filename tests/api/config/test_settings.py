@@ -26,7 +26,7 @@ def from_file(tmp_path, content, **flags):
 
 def test_the_file_is_read_as_it_was_typed(tmp_path):
     settings = from_file(tmp_path, YAML)
-    assert (settings.port, settings.hold, settings.admin_key.get_secret_value()) == (
+    assert (settings.port, settings.hold, settings.admin_key[0].get_secret_value()) == (
         9000,
         False,
         "0123",
@@ -114,3 +114,29 @@ def test_a_no_break_space_is_named(tmp_path):
     (tmp_path / "settings.yaml").write_bytes("policy:\xa0balanced\nport: 1\n".encode())
     with pytest.raises(CannotStart, match="no-break spaces"):
         load_settings({}, tmp_path / "settings.yaml")
+
+
+def test_every_given_key_is_kept(tmp_path, monkeypatch):
+    def keys(content, **flags):
+        return [key.get_secret_value() for key in from_file(tmp_path, content, **flags).api_key]
+
+    assert keys("api_key: [old, 012]") == ["old", "012"]
+    assert keys("", api_key=["old", "new\n"]) == ["old", "new"]
+    monkeypatch.setenv("KVROUTER_API_KEY", "a,b\r\n[c]\r\n")
+    assert keys("") == ["a,b", "[c]"]
+
+
+@pytest.mark.parametrize("content", ["api_key:", "api_key: ''", "api_key: []", "api_key: [a, '']"])
+def test_an_empty_key_in_the_file_is_refused(tmp_path, content):
+    with pytest.raises(CannotStart, match=r"api_key.*empty"):
+        from_file(tmp_path, content)
+
+
+def test_an_empty_variable_does_not_pass_for_no_key(monkeypatch, caplog):
+    for name in ("API", "ADMIN", "INGEST", "WORKER"):
+        monkeypatch.setenv(f"KVROUTER_{name}_KEY", "")
+    with pytest.raises(CannotStart, match="KVROUTER_API_KEY is empty"):
+        load_settings({}, None)
+    assert load_settings({"api_key": ["k"]}, None).admin_key == []
+    for name in ("ADMIN", "INGEST", "WORKER"):
+        assert f"KVROUTER_{name}_KEY is empty" in caplog.text

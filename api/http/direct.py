@@ -1,5 +1,6 @@
 """Lets a handler reach its client's socket without a task or an ASGI message for each chunk."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,23 @@ from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 _SCOPE_KEY = "kvrouter.connection"
+
+
+class _HeadWithBody:
+    """Stands in for a transport, and keeps a reply's head until its body is written."""
+
+    __slots__ = ("_head", "_transport", "close")
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head: bytes | None = None
+        self.close = transport.close
+
+    def write(self, data: bytes) -> None:
+        if self._head is None:
+            self._head = data
+        else:
+            self._transport.writelines((self._head, data))
 
 
 class DirectConnection(HttpToolsProtocol):
@@ -36,6 +54,10 @@ class DirectConnection(HttpToolsProtocol):
             self.flow.resume_reading()
         self.on_lost = on_lost
         return True
+
+    def expect_whole_reply(self) -> None:
+        """The reply's head and whole body come next. One write for both saves a system call."""
+        self._running.transport = _HeadWithBody(self.transport)  # type: ignore[assignment]
 
     def write_chunk(self, chunk: bytes) -> bool:
         """Send part of a reply that has begun. Return whether there is room for more."""

@@ -119,6 +119,8 @@ class Relay:
             if tracker.is_failure(status):
                 await self._read_whole(response, decision.target.worker)
             headers = self._reply_headers(response)
+            if response.is_whole:
+                connection_of(self._call.scope).expect_whole_reply()
             await send({"type": "http.response.start", "status": status, "headers": headers})
             tracker.on_status(status)
             try:

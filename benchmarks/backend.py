@@ -6,6 +6,7 @@ It renders chats with the model's real tokenizer, for routers that ask their wor
 import argparse
 import asyncio
 import functools
+import time
 
 import msgspec
 import uvloop
@@ -17,7 +18,7 @@ from router.prompts.text import Text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHUNKS = 100
-_CHUNK_SECONDS = 0.01  # apart, as tokens are, so that a proxy cannot relay several in one read
+_CHUNK_SECONDS = 0.02  # Tokens come apart, so that a proxy cannot relay several in one read.
 _ENVELOPE = {"id": "chatcmpl-0", "created": 0, "model": MODEL}
 _CHOICE = {"index": 0, "message": {"role": "assistant", "content": "Yes."}, "finish_reason": "stop"}
 _REPLY = _ENVELOPE | {
@@ -25,7 +26,7 @@ _REPLY = _ENVELOPE | {
     "choices": [_CHOICE],
     "usage": {"completion_tokens": 2},
 }
-_DELTA = {"index": 0, "delta": {"content": " word"}, "logprobs": None, "finish_reason": None}
+_DELTA = {"index": 0, "delta": {"content": "%d"}, "logprobs": None, "finish_reason": None}
 _CHUNK = b"data: %s\n\n" % msgspec.json.encode(
     _ENVELOPE | {"object": "chat.completion.chunk", "choices": [_DELTA]}
 )
@@ -44,7 +45,7 @@ def fixed(reply):
 def application():
     tokenizer, whole_reply = LocalTokenizer(MODEL), fixed(_REPLY)
 
-    @functools.lru_cache(4096)
+    @functools.lru_cache(16)
     def rendered(body):
         tokens = list(tokens_in(tokenizer.encode(Text(msgspec.json.decode(body), 0))))
         return msgspec.json.encode({"token_ids": tokens})
@@ -58,12 +59,12 @@ def application():
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
         for _ in range(CHUNKS):
-            await response.write(_CHUNK)
+            await response.write(_CHUNK % time.monotonic_ns())
             await asyncio.sleep(_CHUNK_SECONDS)
         await response.write_eof(b"data: [DONE]\n\n")
         return response
 
-    app = web.Application()
+    app = web.Application(client_max_size=8 << 20)
     app.router.add_get("/health", fixed({}))
     app.router.add_get(
         "/v1/models", fixed({"object": "list", "data": [{"id": MODEL, "owned_by": "vllm"}]})

@@ -28,7 +28,7 @@ _CHARTS = {
     "decision_8192_us": ("decision", "CPU for an 8,192-token decision, µs"),
     "ingest_ns": ("ingest", "CPU for a stored or removed block, ns"),
     "bytes_per_block": ("memory", "Memory for a block, bytes"),
-    "large_us": ("proxy", "CPU for a proxied 32 KB chat, µs"),
+    "agent_turn_us": ("proxy", "CPU for a proxied 400 KB agent turn, µs"),
 }
 
 

@@ -8,7 +8,7 @@ COPY pyproject.toml setup.py MANIFEST.in README.md constraints.txt ./
 COPY api api
 COPY indexer indexer
 COPY router router
-RUN /opt/kvrouter/bin/pip install --no-cache-dir --constraint constraints.txt .
+RUN /opt/kvrouter/bin/pip install --no-cache-dir --constraint constraints.txt '.[gateway]'
 
 FROM ${PYTHON_IMAGE}
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp kvrouter \
@@ -20,6 +20,6 @@ ENV PATH=/opt/kvrouter/bin:$PATH \
     PYTHONUNBUFFERED=1
 # A number, so that Kubernetes can check runAsNonRoot.
 USER 10001:10001
-EXPOSE 8080
+EXPOSE 8080 9002 9003
 ENTRYPOINT ["kvrouter"]
 CMD ["serve"]

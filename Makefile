@@ -3,10 +3,12 @@ BIN := .venv/bin
 KERNEL := $(wildcard indexer/kernel/*.pyx indexer/kernel/*.pxi indexer/kernel/*.h)
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 CONDA := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
+BUILDER ?= $(firstword $(foreach name,docker podman buildah,$(if $(shell command -v $(name)),$(name))))
+IMAGE ?= kvrouter:$(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 unexport PYTHONDONTWRITEBYTECODE # many tests start a process, which would compile everything again
 
-.PHONY: run test test-all lint fuzz bench redis clean
+.PHONY: run test test-all lint fuzz bench image image-check proto redis clean
 
 run: .venv/.built
 	$(BIN)/kvrouter demo $(ARGS)
@@ -28,6 +30,16 @@ fuzz: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+image:
+	@test -n "$(BUILDER)" || { echo "Install Docker, Podman or Buildah first."; exit 1; }
+	$(BUILDER) build --tag $(IMAGE) $(ARGS) .
+
+image-check: .venv/.dev
+	BUILDER=$(BUILDER) IMAGE=$(IMAGE) $(BIN)/pytest tests/image/check_image.py $(ARGS)
+
+proto: .venv/.dev
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. api/picker/ext_proc.proto
 
 # Without it the tests that need Redis are skipped, and say so.
 redis:

@@ -50,6 +50,13 @@ class Settings(RouterOptions, BaseSettings):
     )
     drain_seconds: int = Field(120, ge=0, description="How long streams may run after SIGTERM.")
     keep_alive_seconds: int = Field(75, gt=0, description="Keep it above your ingress's own.")
+    picker_port: int | None = Field(
+        None, ge=0, le=65535, description="Serve a gateway's ext_proc calls on this port."
+    )
+    picker_health_port: int | None = Field(
+        None, ge=0, le=65535, description="Also serve its gRPC health here, in plaintext."
+    )
+    picker_tls: bool = Field(True, description="Whether the picker's port uses TLS.")
 
     @field_validator("workers", mode="before")
     @classmethod

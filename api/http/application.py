@@ -14,7 +14,15 @@ from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from api.http.access import Access
-from api.http.asgi import CLIENT_LEFT, JSON_TYPE, Call, ClientLeft, read_body, send_error
+from api.http.asgi import (
+    CLIENT_LEFT,
+    GATEWAY_RELAY,
+    JSON_TYPE,
+    Call,
+    ClientLeft,
+    read_body,
+    send_error,
+)
 from api.http.openapi import build_schema
 from api.http.routes import AtOnce, Key, PlainRoute, Routes
 from router.core.errors import (
@@ -53,6 +61,7 @@ class Application(FastAPI):
         self._groups = {id(route): Routes("none") for route in self.routes}  # /docs and its schema
         self._by_path: dict[str, list[TableEntry]] = {}
         self._with_parameters: list[TableEntry] = []
+        self._in_picker: set[int] = set()
         self.fast_paths: dict[bytes, AtOnce] = {}
         """The POST routes that may be answered from the HTTP parser, by URL."""
         self.router.middleware_stack = _run_found_route
@@ -72,6 +81,8 @@ class Application(FastAPI):
             label = (isinstance(route, PlainRoute) and route.label) or group.label
             methods = (isinstance(route, Route) and route.methods) or {"GET", "HEAD"}
             entry = TableEntry(route, group.key, label, methods)
+            if group.in_picker:
+                self._in_picker.add(id(route))
             if route.param_convertors or isinstance(route, Mount):
                 self._with_parameters.append(entry)
             else:
@@ -84,6 +95,8 @@ class Application(FastAPI):
         try:
             entries = self._entries_at(scope["path"], scope["method"])
             route, key, label, methods = entries[0]
+            if GATEWAY_RELAY in scope and id(route) not in self._in_picker:
+                raise NoRoute(f"The picker does not serve {quoted(scope['path'])}.")
             if key != "none":
                 self._access.check(scope, key)
             if scope["method"] not in methods:

@@ -19,6 +19,8 @@ from router.core.text import as_utf8
 Headers = Sequence[tuple[bytes, bytes]]
 JSON_TYPE = (b"content-type", b"application/json")
 CLIENT_LEFT = 499
+GATEWAY_RELAY = "kvrouter.gateway_relay"
+"""A key of the ASGI scope, set only for requests that a gateway puts to the endpoint picker."""
 _RETRY_AFTER = (b"retry-after", b"1")
 
 

@@ -7,7 +7,8 @@ from typing import Any
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-_SCOPE_KEY = "kvrouter.connection"
+CONNECTION = "kvrouter.connection"
+"""A key of the ASGI scope. The picker's stream stands there too, and offers only `watch`."""
 
 
 class _HeadWithBody:
@@ -37,7 +38,7 @@ class DirectConnection(HttpToolsProtocol):
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         # `self.cycle` will not do, since it may be a later request of a pipeline.
         self._running = cycle
-        cycle.scope[_SCOPE_KEY] = self  # type: ignore[literal-required]
+        cycle.scope[CONNECTION] = self  # type: ignore[literal-required]
         super()._start_asgi_task(cycle, app)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -76,4 +77,4 @@ class DirectConnection(HttpToolsProtocol):
 
 
 def connection_of(scope: Scope) -> DirectConnection:
-    return scope[_SCOPE_KEY]  # type: ignore[no-any-return]
+    return scope[CONNECTION]  # type: ignore[no-any-return]

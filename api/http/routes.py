@@ -21,11 +21,17 @@ SCHEMA_REFERENCE = "#/components/schemas/{name}"
 class Routes(APIRouter):
     """A group of routes that need the same key. A group that names none needs the admin key."""
 
-    def __init__(self, key: Key = "admin", label: str = "other", **options: Any) -> None:
-        """`label` names these routes in `kvrouter_requests_total`."""
+    def __init__(
+        self, key: Key = "admin", label: str = "other", *, in_picker: bool = False, **options: Any
+    ) -> None:
+        """`label` names these routes in `kvrouter_requests_total`.
+
+        With `in_picker`, a gateway's clients reach them too, through the endpoint picker.
+        """
         super().__init__(**options)
         self.key: Key = key
         self.label = label
+        self.in_picker = in_picker
 
     def plain(
         self,

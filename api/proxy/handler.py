@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from api.http.access import Access
-from api.http.asgi import Call, ClientLeft
+from api.http.asgi import GATEWAY_RELAY, Call, ClientLeft
 from api.http.direct import connection_of
 from api.http.routes import Routes
 from api.proxy.headers import forwardable, log_fields
@@ -44,7 +44,7 @@ class Proxy:
         self._access = access
 
     def routes(self) -> Routes:
-        routes = Routes("api", tags=["Proxy"])
+        routes = Routes("api", in_picker=True, tags=["Proxy"])
         for path, api in APIS.items():
             routes.plain(
                 "POST",
@@ -66,7 +66,9 @@ class Proxy:
             # The router's own keys stay here. Any other may be the engine's, and goes on.
             headers = forwardable(call.scope, bool(self._access.keys_held(call.scope)))
             tracker = RequestTracker(self._tracking, request, arrived_at, log_fields(headers))
-            relay = Relay(self._upstream, call, headers, tracker)
+            # Behind a gateway, the picker's relay moves the bytes, and makes only one attempt.
+            new_relay = call.scope.get(GATEWAY_RELAY) or partial(Relay, self._upstream)
+            relay: Relay = new_relay(call, headers, tracker)
             last_reply: WholeReply | None = None
             try:
                 while True:

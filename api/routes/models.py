@@ -8,7 +8,7 @@ from router.fleet.fleet import Fleet
 
 
 def model_routes(fleet: Fleet) -> Routes:
-    routes = Routes("api", "models", prefix="/v1/models", tags=["Proxy"])
+    routes = Routes("api", "models", prefix="/v1/models", in_picker=True, tags=["Proxy"])
     started = int(time.time())
 
     def card(name: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import socket
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 
 import uvicorn
@@ -20,16 +20,22 @@ from api.http.application import Application
 from api.http.fast_path import fast_path_protocol
 from api.proxy.upstream import Upstream
 from api.server.app import create_app
+from api.server.gateway import start_picker
 from router.core.errors import BadInput, CannotStart
 from router.core.machine import allow_many_files
 from router.fleet.spec import WorkerSpec, bracketed
 from router.service.service import Service
+
+if TYPE_CHECKING:
+    from api.picker.server import PickerServer
 
 log = logging.getLogger(__name__)
 _BACKLOG = 4096
 
 
 class Server(uvicorn.Server):
+    picker: "PickerServer | None" = None
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Signals are ours: uvicorn would raise them again before the last snapshot is saved."""
@@ -37,7 +43,8 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Requests that outlast the drain end here, while the service is still whole."""
-        await super().shutdown(sockets)
+        picker = [self.picker.drain(lambda: self.force_exit)] if self.picker else []
+        await asyncio.gather(super().shutdown(sockets), *picker)
         left = list(self.server_state.tasks)
         for task in left:
             task.cancel()
@@ -84,7 +91,9 @@ async def running(settings: Settings) -> AsyncIterator[Running]:
         try:
             await service.start()
             _vet_known_workers(service, vet)
-            server = Server(_configuration(create_app(service, access, upstream), settings))
+            app = create_app(service, access, upstream)
+            server = Server(_configuration(app, settings))
+            server.picker = await start_picker(settings, app, lambda: service.ready)
             stopped = asyncio.create_task(server.serve([listener]))
             try:
                 yield Running(f"http://{bracketed(host)}:{port}", service, server, stopped)

@@ -27,6 +27,26 @@ discovery:
   # NAME:PORT of a headless Service. It needs no Role, but sees no annotations.
   dns: ""
 
+# Serves as the endpoint picker of a Gateway API InferencePool, at the Service RELEASE-kvrouter-picker.
+picker:
+  enabled: false
+  # Envoy's ext_proc, and gRPC health.
+  port: 9002
+  # gRPC health alone, in plaintext.
+  healthPort: 9003
+  # Most gateways expect TLS, and do not verify the certificate.
+  tls: true
+  # The InferencePool that the chart makes, under the release's full name. It needs the CRD.
+  # For a pool of your own, leave this empty and set `discovery.pool`.
+  pool:
+    # The engines' Pods, in the release's namespace. For example: {app: vllm}
+    matchLabels: {}
+    # Their HTTP ports, each one a worker. Default: `discovery.port`.
+    targetPorts: []
+    # With FailOpen, a gateway without a picker may let a client name its own destination.
+    failureMode: FailClose
+    annotations: {}
+
 # Fixed workers: URLs, or objects as for POST /v1/workers. Their key goes in `keys.worker`.
 workers: []
 
@@ -142,13 +162,13 @@ ingress:
 networkPolicy:
   # Limits who reaches the router, and keeps the bundled Redis to the router.
   enabled: false
-  # NetworkPolicy peers that may call the router; include Prometheus. Empty: anyone.
+  # NetworkPolicy peers that may call the router; include Prometheus and any gateway. Empty: anyone.
   from: []
   # Engines publish prompts' tokens on their event ports, to whoever connects. Name the engines'
   # Pods here to close all but `openPorts` to everyone except the router and each other.
   workers:
     matchLabels: {}
-    # Default: `discovery.port`.
+    # Default: `picker.pool.targetPorts`, or else `discovery.port`.
     openPorts: []
 
 monitoring:

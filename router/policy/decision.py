@@ -1,10 +1,10 @@
 """A request for a worker, and the answer."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from indexer.keys.prompt import Prompt
-from router.fleet.worker import Target
+from router.fleet.worker import Target, Worker
 from router.policy.context import Costs, RoutingContext
 from router.tenants.tenant import DEFAULT_TENANT, Tenant
 
@@ -21,6 +21,8 @@ class Question:
     """The one worker that can serve it, if it is up: it holds the previous response."""
     may_split: bool = True
     needs_url: bool = False
+    why_unfit: Callable[[Worker], str | None] | None = None
+    """Says why the front end cannot use a worker, or None if it can."""
     tenant: Tenant = DEFAULT_TENANT
 
 

@@ -138,12 +138,13 @@ class Chooser:
 def _eligible(
     targets: Sequence[Target], question: Question, prefer: Collection[Target]
 ) -> Sequence[Target]:
-    if targets and (question.exclude or question.needs_url):
+    if targets and (question.exclude or question.needs_url or question.why_unfit):
         usable = [
             target
             for target in targets
             if target.worker.id not in question.exclude
             and (target.worker.spec.url or not question.needs_url)
+            and not (question.why_unfit and question.why_unfit(target.worker))
         ]
         targets = targets if len(usable) == len(targets) else usable
     if question.bound_to:
@@ -158,6 +159,8 @@ def _no_worker(model: Model, question: Question) -> Unavailable:
         worker = target.worker
         if worker.id in question.exclude:
             return "excluded"
+        if question.why_unfit and (unfit := question.why_unfit(worker)):
+            return unfit
         if worker.state != "ready":
             return worker.state
         return "only for prefill" if worker.spec.role == "prefill" else "without a url"

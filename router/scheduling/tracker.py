@@ -162,6 +162,26 @@ class RequestTracker:
         self._parts.history.fallbacks["stream_cut"] += 1
         self._blame(self.assignment.decision.target.worker, f"its reply was cut: {why}", now)
 
+    def on_rerouted(self, why_unfit: Callable[[Worker], str | None], now: float) -> bool:
+        """A gateway used another worker, the only one that is fit. Return whether it is ours."""
+        self.on_unattributed("gateway_rerouted", now)
+        self.request.question.why_unfit = why_unfit
+        self.request.is_comparable = False  # Its own blocks may be in the index by now.
+        try:
+            assignment = self._scheduler.submit(
+                Submission(self.request.question, self.request.streams), now
+            )
+        except RouterError:
+            return False
+        assert assignment is not None
+        self._begin(assignment)
+        return True
+
+    def on_unattributed(self, fallback: str, now: float) -> None:
+        """The reply is not the assigned worker's, so it teaches nothing and blames nobody."""
+        self._parts.history.fallbacks[fallback] += 1
+        self._release(now)
+
     def may_reconnect(self, worker: Worker) -> bool:
         """A burst can overflow the accept queue of a healthy worker, before anything is sent."""
         self._parts.history.fallbacks["reconnected"] += worker.health.passed_last_check

@@ -32,13 +32,27 @@
   "drain_seconds" "shutdown.drainSeconds" "discover_pods" "discovery.podSelector"
   "discover_namespace" "discovery.namespace" "discover_port" "discovery.port"
   "discover_events_port" "discovery.eventsPort" "discover_replay_port" "discovery.replayPort"
-  "discover_dns" "discovery.dns" "discover_pool" "discovery.pool" -}}
+  "discover_dns" "discovery.dns" "discover_pool" "discovery.pool" "picker_port" "picker.port"
+  "picker_health_port" "picker.healthPort" "picker_tls" "picker.tls" -}}
 {{- range $name, $value := $elsewhere -}}
   {{- if hasKey $v.config $name }}{{ fail (printf "Set %s in place of config.%s." $value $name) }}{{ end -}}
 {{- end -}}
 
 {{- if and $v.discovery.podSelector (include "kvrouter.pool" .) -}}
   {{- fail "An InferencePool has its own selector. Drop discovery.podSelector." -}}
+{{- end -}}
+{{- $picker := include "kvrouter.picker" . | fromYaml -}}
+{{- if $picker.pool.matchLabels -}}
+  {{- if not $picker.enabled -}}
+    {{- fail "picker.pool needs picker.enabled=true." -}}
+  {{- else if $v.discovery.pool -}}
+    {{- fail "Set only one of picker.pool.matchLabels, which makes a pool, and discovery.pool, which names yours." -}}
+  {{- else if ne (include "kvrouter.workersNamespace" .) .Release.Namespace -}}
+    {{- fail "An InferencePool, its Pods and its picker share a namespace. Install the release there, and drop discovery.namespace." -}}
+  {{- end -}}
+{{- end -}}
+{{- if and $picker.enabled (lt (len (uniq (list (int $picker.port) (int $picker.healthPort) (int $v.listen.port)))) 3) -}}
+  {{- fail "picker.port, picker.healthPort and listen.port must all differ." -}}
 {{- end -}}
 
 {{- if not (or $v.serviceAccount.create $v.serviceAccount.name) -}}

@@ -57,9 +57,21 @@ labels:
 {{ if or .Values.redis.url .Values.redis.existingSecret .Values.redis.bundled.enabled }}true{{ end }}
 {{- end }}
 
+{{/* `picker`, as YAML. The defaults are repeated, as `--reuse-values` keeps an older chart's. */}}
+{{- define "kvrouter.picker" -}}
+{{- $given := .Values.picker | default dict -}}
+{{- $pool := merge (deepCopy ($given.pool | default dict)) (dict "failureMode" "FailClose" "targetPorts" (list .Values.discovery.port)) -}}
+{{- $picker := merge (dict "pool" $pool) (omit $given "pool") (dict "port" 9002 "healthPort" 9003) -}}
+{{- toYaml (set $picker "tls" (dig "tls" true $given)) -}}
+{{- end }}
+
 {{/* The name of the InferencePool that the router follows, if any. */}}
 {{- define "kvrouter.pool" -}}
-{{ with .Values.discovery.pool }}{{ . }}{{ end }}
+{{- if (include "kvrouter.picker" . | fromYaml).pool.matchLabels -}}
+{{- include "kvrouter.fullname" . -}}
+{{- else -}}
+{{- .Values.discovery.pool | default "" -}}
+{{- end -}}
 {{- end }}
 
 {{- define "kvrouter.watchesPods" -}}

@@ -1,5 +1,6 @@
 {{- include "kvrouter.checks" . -}}
 {{- $name := include "kvrouter.fullname" . -}}
+{{- $picker := include "kvrouter.picker" . | fromYaml -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -45,6 +46,11 @@ spec:
             - --config=/etc/kvrouter/config.yaml
             - {{ print "--host=" .Values.listen.host | quote }}
             - --port={{ .Values.listen.port | int }}
+            {{- if $picker.enabled }}
+            - --picker-port={{ int $picker.port }}
+            - --picker-health-port={{ int $picker.healthPort }}
+            - {{ ternary "--picker-tls" "--no-picker-tls" $picker.tls }}
+            {{- end }}
           env:
             - {name: HF_HOME, value: /var/cache/kvrouter}
             {{- range $variable, $key := dict "KVROUTER_ADMIN_KEY" "admin-key" "KVROUTER_API_KEY" "api-key" "KVROUTER_INGEST_KEY" "ingest-key" "KVROUTER_WORKER_KEY" "worker-key" "HF_TOKEN" "hf-token" }}
@@ -67,6 +73,10 @@ spec:
             {{- end }}
           ports:
             - {name: http, containerPort: {{ .Values.listen.port | int }}}
+            {{- if $picker.enabled }}
+            - {name: picker, containerPort: {{ int $picker.port }}}
+            - {name: picker-health, containerPort: {{ int $picker.healthPort }}}
+            {{- end }}
           startupProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 2

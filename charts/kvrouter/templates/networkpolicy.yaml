@@ -1,5 +1,6 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $name := include "kvrouter.fullname" . }}
+{{- $picker := include "kvrouter.picker" . | fromYaml }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -12,6 +13,10 @@ spec:
   ingress:
     - ports:
         - port: {{ .Values.listen.port | int }}
+        {{- if $picker.enabled }}
+        - port: {{ int $picker.port }}
+        - port: {{ int $picker.healthPort }}
+        {{- end }}
       {{- with .Values.networkPolicy.from }}
       from:
         {{- toYaml . | nindent 8 }}
@@ -57,7 +62,7 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports:
-        {{- range $.Values.networkPolicy.workers.openPorts | default (list $.Values.discovery.port) }}
+        {{- range $.Values.networkPolicy.workers.openPorts | default $picker.pool.targetPorts }}
         - port: {{ int . }}
         {{- end }}
     - from:

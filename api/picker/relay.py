@@ -1,0 +1,74 @@
+"""Carries one request through a gateway: names its worker, and watches the reply go by."""
+
+import time
+
+from api.http.asgi import Call, header
+from api.picker.endpoints import endpoint_of, is_at, within
+from api.picker.stream import GatewayStream, ReplyHead
+from api.proxy.headers import for_client, for_worker
+from router.policy.decision import Decision
+from router.scheduling.tracker import RequestTracker
+
+
+class GatewayRelay:
+    """Owns one request's pick, and tells its tracker what the gateway reports of the reply."""
+
+    def __init__(
+        self, stream: GatewayStream, call: Call, headers: dict[str, str], tracker: RequestTracker
+    ) -> None:
+        self._stream = stream
+        self._call = call
+        self._headers = headers
+        self._tracker = tracker
+        question = tracker.request.question
+        question.why_unfit = within(stream.subset)
+        question.may_split = False  # A gateway sends a request to one worker only.
+
+    async def attempt(self) -> int:
+        """Serve the tracker's assignment. Retries are the gateway's, so this is the only one."""
+        stream = self._stream
+        tracker = self._tracker
+        decision = tracker.assignment.decision
+        endpoint = str(endpoint_of(decision.target.worker))
+        await stream.send_pick(endpoint, self._worker_headers(decision), self._call.body)
+        head = await stream.read_reply_head()
+        if not self._is_workers_reply(head):
+            await stream.send_reply_head(head.headers)
+            await stream.relay_reply(lambda chunk: None, lambda: None)
+            return head.status
+        decision = tracker.assignment.decision
+        if tracker.is_failure(head.status):
+            why = f"it answered {head.status}"
+            tracker.on_failure(decision.target.worker, why, time.monotonic())
+        else:
+            tracker.on_status(head.status)
+        request_id = self._headers["x-request-id"]
+        await stream.send_reply_head(for_client(head.headers, decision, request_id))
+        await stream.relay_reply(tracker.on_chunk, lambda: tracker.on_end(time.monotonic()))
+        return head.status
+
+    def _worker_headers(self, decision: Decision) -> dict[str, str]:
+        """A worker's key is never given out, since any caller of the picker could read it."""
+        headers = for_worker(self._headers, decision)
+        client = decision.target.worker.client
+        if client and client.key:
+            del headers["authorization"]
+            own = self._headers.get("authorization")
+            is_known = (
+                header(self._call.scope, b"authorization") == b"Bearer " + client.key.encode()
+            )
+            if own or is_known:
+                headers["authorization"] = own or f"Bearer {client.key}"
+        return headers
+
+    def _is_workers_reply(self, head: ReplyHead) -> bool:
+        """Moves the load to the worker that answered. False if that is none of ours."""
+        tracker = self._tracker
+        if head.is_gateways_error:
+            tracker.on_unattributed("gateway_error", time.monotonic())
+            return False
+        if head.served_by is None or is_at(
+            tracker.assignment.decision.target.worker, head.served_by
+        ):
+            return True
+        return tracker.on_rerouted(within([head.served_by]), time.monotonic())

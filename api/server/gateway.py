@@ -1,0 +1,33 @@
+"""Starts the endpoint picker, whose packages are an optional extra."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from starlette.types import ASGIApp
+
+from api.config.settings import Settings
+from router.core.errors import CannotStart
+
+if TYPE_CHECKING:
+    from api.picker.server import PickerServer
+
+
+async def start_picker(
+    settings: Settings, app: ASGIApp, is_ready: Callable[[], bool]
+) -> "PickerServer | None":
+    if settings.picker_port is None:
+        if settings.picker_health_port is not None:
+            raise CannotStart("--picker-health-port needs --picker-port.")
+        return None
+    try:
+        from api.picker.handler import process
+        from api.picker.server import PickerServer
+    except ImportError as error:
+        raise CannotStart(
+            f"--picker-port needs the gateway extra ({error}). "
+            "Install it with: pip install 'kvrouter[gateway]'"
+        ) from None
+    picker = PickerServer(settings, partial(process, app), is_ready)
+    await picker.start()
+    return picker

@@ -32,3 +32,15 @@ def as_keys(events: Sequence[Event], rank: RankIndex) -> list[Event]:
             )
         rewritten.append(event)
     return rewritten
+
+
+def lacks_known_keys(events: Sequence[Event], rank: RankIndex) -> bool:
+    """Whether `as_keys` left blocks without keys, for want of a parent that this rank has."""
+    return any(
+        isinstance(event, Stored)
+        and event.keys is None
+        and event.dense
+        and tier_of(event.medium) is Tier.GPU
+        and rank.main_group.parent(event.parent) is not None
+        for event in events
+    )

@@ -46,6 +46,7 @@ class Header(Struct):
     fingerprint: int
     epoch: str | None
     position: tuple[int, int]
+    """The caller's bookmark, and a 0."""
     engine_started_at: float | None
     block_size: _Size | None
     lookahead: Annotated[int, Meta(ge=0, le=1)]
@@ -56,8 +57,11 @@ class Header(Struct):
     clear_drops_every_tier: bool = False
 
 
-def capture(stream: Stream, engine_started_at: float | None) -> Iterator[bytes]:
-    """Copy the rank as it is now. The chunks are framed as they are drawn, later."""
+def capture(stream: Stream, engine_started_at: float | None, bookmark: int = 0) -> Iterator[bytes]:
+    """Copy the rank as it is now. The chunks are framed as they are drawn, later.
+
+    `bookmark` is the caller's own, and comes back as `Snapshot.bookmark`.
+    """
     rank = stream.rank
     since = rank.store_only_since
     tables: list[tuple[int | None, Tier, BlockTable]] = [
@@ -70,7 +74,7 @@ def capture(stream: Stream, engine_started_at: float | None) -> Iterator[bytes]:
         stream.last_seq,
         stream.fingerprint,
         stream.epoch,
-        stream.position,
+        (bookmark, 0),
         engine_started_at,
         rank.learnt_shape.block_size if rank.learnt_shape else None,
         rank.shape.lookahead,
@@ -165,6 +169,8 @@ class Snapshot:
 
     def __init__(self, header: Header, frames: list[list[bytes]]) -> None:
         self.header = header
+        self.bookmark = header.position[0]
+        self.is_loaded = False
         self._frames = frames
 
     def load_into(self, stream: Stream) -> Iterator[None]:
@@ -192,12 +198,12 @@ class Snapshot:
         stream.last_seq = stream.last_live_seq = header.last_seq
         stream.fingerprint = header.fingerprint
         stream.epoch = header.epoch
-        stream.position = header.position
         if header.store_only_seconds is not None:
             rank.store_only_since = now - header.store_only_seconds
         rank.traits.clear_drops_every_tier |= header.clear_drops_every_tier
         rank.start_healing()
         stream.recount(now)
+        self.is_loaded = True
 
     def _load_tables(self, rank: RankIndex) -> Iterator[None]:
         header = self.header

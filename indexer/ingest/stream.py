@@ -25,7 +25,6 @@ class Stream:
         self.last_live_seq: int | None = None
         self.fingerprint = 0  # the last batch's hash, which a restarted engine cannot match
         self.epoch: str | None = None
-        self.position = (0, 0)  # of the last batch that replicas shared
         self.batches = 0
         self.lag_seconds = 0.0
         self.faults: Counter[str] = Counter()
@@ -94,9 +93,13 @@ class Stream:
 
     def lose(self, what: str, now: float) -> None:
         """Drop the index at a gap, since any block may have been removed in what was missed."""
+        self.note_gap(what, now)
+        self._drop_index(now)
+
+    def note_gap(self, what: str, now: float) -> None:
+        """Report a gap. On its own, this suits one in which only stores were missed."""
         self.faults["gap"] += 1
         self.lost = (now, what)
-        self._drop_index(now)
 
     def restart(self, now: float) -> None:
         self.faults["restart"] += 1

@@ -1,6 +1,7 @@
 """The workers there are, and the models that they serve."""
 
 from collections import Counter
+from collections.abc import Callable
 
 from indexer.blocks.index import Index
 from router.core.errors import NotFound, RouterError, Unavailable, quoted
@@ -17,6 +18,8 @@ class Fleet:
         self.index = index
         self.max_ranks = max_ranks
         self.workers: dict[str, Worker] = {}
+        self.unread_sources: Callable[[], list[str]] = list
+        """Names the lists of workers that have not been read yet, so that more may be there."""
         self._serving: dict[str, list[Worker]] = {}
         self._models: dict[str, Model] = {}
         self._traffic: dict[str, Traffic] = {}
@@ -78,14 +81,16 @@ class Fleet:
         self._traffic = {name: t for name, t in self._traffic.items() if name in self._serving}
 
     def _unknown(self, name: str) -> RouterError:
-        silent = [worker.id for worker in self.workers.values() if not worker.names]
-        if silent and not self._serving:
+        """Clients retry a 503 but not a 404, so a model is not found only once all is known."""
+        known = ", ".join(list(self._serving)[:20]) or "none; add a worker first"
+        silent = [w.id for w in self.workers.values() if not w.names and not w.spec.draining]
+        if unheard := [*self.unread_sources(), *silent]:
             return Unavailable(
                 "no_worker",
-                f"No worker has answered yet ({', '.join(silent[:5])}). "
-                "`kvrouter status` shows why.",
+                f"No worker is known to serve {quoted(name)}, but there is no answer yet from "
+                f"{', '.join(unheard[:5])}. `kvrouter status` shows why."
+                + (f" Models so far: {known}." if self._serving else ""),
             )
-        known = ", ".join(list(self._serving)[:20]) or "none; add a worker first"
         return NotFound(
             "model_not_found", f"No worker serves the model {quoted(name)}. Models: {known}."
         )

@@ -1,6 +1,7 @@
 """One engine server, and each of its ranks as somewhere a request can go."""
 
 import hashlib
+from collections import Counter
 from typing import Literal
 from urllib.parse import quote
 
@@ -20,6 +21,7 @@ from router.load.load import Load
 from router.load.speed import Speed
 
 State = Literal["starting", "warming", "ready", "draining", "sleeping", "unhealthy"]
+IDENTITY_FIELDS = {"url", "model", "report_mode", "pool"}
 _HEADER_SAFE = "".join(map(chr, range(0x20, 0x7F))).replace("%", "")
 _LAYOUT_INPUTS = frozenset(["spec", "facts", "gauges", "followers", "pool", "warming"])
 
@@ -30,9 +32,7 @@ def header_text(text: str) -> bytes:
 
 def identity_of(spec: WorkerSpec, created: str) -> str:
     """Changes exactly when what was indexed for the worker no longer applies."""
-    fields = spec.model_dump_json(
-        include={"url", "model", "report_mode", "pool"}, exclude_defaults=True
-    )
+    fields = spec.model_dump_json(include=IDENTITY_FIELDS, exclude_defaults=True)
     return hashlib.sha256(f"{spec.name}\0{created}\0{fields}".encode()).hexdigest()[:32]
 
 
@@ -74,6 +74,8 @@ class Worker:
         self.speed = Speed()
         traits = EngineTraits(counts_copies=spec.report_mode != "full")
         self.streams = WorkerStreams(index, traits, max_ranks)
+        self.log_positions: Counter[int] = Counter()
+        """By rank, the stamp of the last batch applied from the replicas' log of pushes."""
         self.followers: list[Follower] = []
         self.client: WorkerClient | None = None
         self.pool: PoolMaster | None = None
@@ -131,6 +133,10 @@ class Worker:
     @property
     def active_requests(self) -> int:
         return sum(target.load.requests for target in self._targets.values())
+
+    @property
+    def log_head(self) -> int:
+        return max(self.log_positions.values(), default=0)
 
     def target(self, rank: int) -> Target:
         if rank not in self._targets:

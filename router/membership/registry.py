@@ -10,10 +10,10 @@ from pydantic import ValidationError
 
 from router.core.errors import BadInput, Duplicate, explained, quoted
 from router.fleet.spec import WorkerSpec
-from router.fleet.worker import Worker
+from router.fleet.worker import IDENTITY_FIELDS, Worker, identity_of
 from router.membership.discovery import Found
 from router.membership.supervisor import Supervisor
-from router.state.records import Records, microseconds
+from router.state.records import Change, Records, microseconds
 
 log = logging.getLogger(__name__)
 _FIRST_PROBE_SECONDS = 2.0
@@ -67,7 +67,7 @@ class WorkerRegistry:
         return self._fleet.worker(id)
 
     async def create(self, spec: WorkerSpec) -> Worker:
-        def change() -> tuple[Fields, bool]:
+        def change() -> Change:
             twin = next(
                 (w for w in self._fleet.workers.values() if spec.url and w.spec.url == spec.url),
                 None,
@@ -78,7 +78,7 @@ class WorkerRegistry:
                     "worker_exists", f"The worker {quoted(taken)} exists. PUT changes it."
                 )
             self._check(spec)
-            return _fields_of(spec), False
+            return Change(_fields_of(spec))
 
         await self._records.write("worker", spec.name, change)
         return await self._await_start(spec.name, undo=True)
@@ -89,7 +89,7 @@ class WorkerRegistry:
         """Fields that `amend` leaves out stay as they are. Return whether the worker is new."""
         is_new = False
 
-        def change() -> tuple[Fields, bool]:
+        def change() -> Change:
             nonlocal is_new
             worker, record = self._fleet.workers.get(id), self._records.get("worker", id)
             is_new, fields = worker is None, amend(worker) | {"id": id}
@@ -101,17 +101,21 @@ class WorkerRegistry:
                 raise BadInput("bad_worker", explained(error.errors())) from None
             self._check(spec)
             is_registered = record is not None and record.fields is not None and not record.overlay
+            # A change that is later undone must not bring back the index stored before it.
+            renews = worker is not None and identity_of(worker.spec, "") != identity_of(spec, "")
             if worker and id in self._listed and not is_registered:
-                return ((record and record.fields) or {}) | fields, True
-            return _fields_of(spec), False
+                earlier = (record and record.fields) or {}
+                # A first amendment cannot undo one, and older releases know no renewed overlay.
+                return Change(earlier | fields, True, renews and bool(IDENTITY_FIELDS & {*earlier}))
+            return Change(_fields_of(spec), renews=renews)
 
         await self._records.write("worker", id, change)
         return await self._await_start(id, undo=is_new), is_new
 
     async def delete(self, id: str) -> None:
-        def change() -> tuple[None, bool]:
+        def change() -> Change:
             self._fleet.worker(id)
-            return None, False
+            return Change(None)
 
         await self._records.write("worker", id, change)
 
@@ -156,6 +160,7 @@ class WorkerRegistry:
             return None
         spec, incarnation = listed.found
         if record and record.fields:
+            incarnation += f"/{record.created}" if record.renewed else ""
             fields = _fields_of(spec) | record.fields
             spec = WorkerSpec.model_validate(
                 fields

@@ -12,7 +12,7 @@ from indexer.keys.prompt import Prompt
 from router.core.errors import BadInput, Duplicate, NotFound, explained, quoted
 from router.fleet.spec import Name
 from router.prompts.text import Json
-from router.state.records import Records
+from router.state.records import Change, Records
 
 log = logging.getLogger(__name__)
 MAX_PREFIXES = 256
@@ -90,7 +90,7 @@ class Catalog:
         return self.prefixes[id]
 
     async def create(self, spec: PrefixSpec) -> Prefix:
-        def change() -> tuple[Json, bool]:
+        def change() -> Change:
             if spec.id in self.prefixes:
                 raise Duplicate(
                     "prefix_exists", f"The prefix {quoted(spec.id)} exists. DELETE it first."
@@ -99,15 +99,15 @@ class Catalog:
                 raise BadInput(
                     "too_many_prefixes", f"There are {MAX_PREFIXES} already. DELETE one."
                 )
-            return spec.model_dump(exclude_none=True), False
+            return Change(spec.model_dump(exclude_none=True))
 
         await self._records.write("prefix", spec.id, change)
         return self.get(spec.id)
 
     async def delete(self, id: str) -> None:
-        def change() -> tuple[None, bool]:
+        def change() -> Change:
             self.get(id)
-            return None, False
+            return Change(None)
 
         await self._records.write("prefix", id, change)
 

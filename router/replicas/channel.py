@@ -20,6 +20,8 @@ _envelopes = msgspec.msgpack.Decoder(Envelope)
 
 
 class Channel:
+    """Owns the subscription, and the bounded queue of messages still to be published."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
         # Channels ignore the database number, which users expect to keep fleets apart.
@@ -57,22 +59,25 @@ class Channel:
                 self._unsent.clear()
 
     async def listen(self, deliver: Callable[[str, Message], None]) -> None:
-        """Returns when the connection breaks."""
+        """Deliver other replicas' messages until the connection breaks or must be dialled anew."""
+        reconnects = self._link.reconnects
         try:
             async with self._link.redis.pubsub() as subscription:
                 await subscription.subscribe(self._name)
                 heard_at = time.monotonic()
                 while time.monotonic() - heard_at < _SILENCE_SECONDS:
+                    if reconnects != self._link.reconnects:
+                        return
                     if received := await subscription.get_message(timeout=1.0):
                         heard_at = time.monotonic()
                         self.subscribed.set()
                         if received["type"] == "message":
-                            self._open(received["data"], deliver)
+                            self._unpack(received["data"], deliver)
                         await asyncio.sleep(0)
         except REDIS_ERRORS as error:
             self._link.failed(error)
 
-    def _open(self, payload: bytes, deliver: Callable[[str, Message], None]) -> None:
+    def _unpack(self, payload: bytes, deliver: Callable[[str, Message], None]) -> None:
         try:
             envelope = _envelopes.decode(payload)
         except DECODE_ERRORS:

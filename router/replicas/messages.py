@@ -1,6 +1,10 @@
-"""What replicas tell each other. None of it is stored, and any of it may be lost."""
+"""What replicas tell each other. None of it is stored, and any of it may be lost.
 
-from msgspec import Struct
+A replica drops a whole envelope that has a message it does not know, but ignores trailing fields.
+So that releases can run side by side, add fields rather than messages, and keep every tag.
+"""
+
+from msgspec import Struct, field
 
 from router.policy.prediction import Prediction
 
@@ -33,7 +37,7 @@ class Closed(Struct, tag=True, array_like=True, gc=False):
 
 
 class Listing(Struct, tag=True, array_like=True, gc=False):
-    """All of a replica's reservations: its heartbeat, and the cure for lost messages."""
+    """All of a replica's reservations: its heartbeat, which also makes up for lost messages."""
 
     reservations: list[Opened]
 
@@ -43,7 +47,7 @@ class Responded(Struct, tag=True, array_like=True, gc=False):
     worker: str
 
 
-class Stored(Struct, tag=True, array_like=True, gc=False):
+class Written(Struct, tag="Stored", array_like=True, gc=False):
     """There is something new in Redis: a worker's pushed batch, or with no worker a record."""
 
     worker: str | None = None
@@ -72,6 +76,8 @@ class Offered(Struct, tag=True, array_like=True):
     identity: str
     names: dict[int, str]
     """Where in Redis each rank's index waits."""
+    gaps: dict[int, tuple[float, str]] = field(default_factory=dict)
+    """The age and cause of each rank's last gap, which whoever takes the index then reports too."""
 
 
 Message = (
@@ -81,7 +87,7 @@ Message = (
     | Closed
     | Listing
     | Responded
-    | Stored
+    | Written
     | Overlooked
     | Wanted
     | Offered

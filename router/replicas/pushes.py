@@ -1,256 +1,247 @@
-"""Pushed events, as a Redis Stream a worker, so that every replica applies them in one order."""
+"""Applies pushed batches in the order of Redis's log, so that every replica has the same index."""
 
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import msgspec
-from msgspec import Struct
 
 from indexer.events.decode import DECODE_ERRORS
-from indexer.events.model import Batch, Event, Outcome
-from indexer.ingest.keyed import as_keys
+from indexer.events.model import Batch, Outcome
+from indexer.ingest.keyed import as_keys, lacks_known_keys
 from indexer.ingest.snapshot import BadSnapshot
-from indexer.ingest.stream import TooManyRanks
+from indexer.ingest.stream import Stream, TooManyRanks
 from router.fleet.worker import Worker
 from router.replicas import handover
 from router.replicas.link import Link
-from router.replicas.messages import Message, Overlooked, Wanted
-from router.state.records import StoreDown, microseconds
+from router.replicas.messages import Message, Offered, Overlooked, Wanted
+from router.replicas.push_log import LoggedBatch, PushLog
+from router.state.records import StoreDown
 
-_KEPT_BATCHES = 10_000
-_KEPT_SECONDS = 24 * 3600
-_BATCHES_PER_READ = 32
 _ATTEMPTS = 20
 _ASKS = 5
 _REMEMBERED_STAMPS = 64
 _OFFER_SECONDS = 0.5
-_APPEND = """
-local head = redis.call('HGET', KEYS[2], ARGV[1])
-if head and tonumber(head) > tonumber(ARGV[2]) then return head end
-redis.call('XADD', KEYS[1], 'MAXLEN', '~', ARGV[5], ARGV[3] .. '-0', 'batch', ARGV[4])
-redis.call('EXPIRE', KEYS[1], ARGV[6])
-redis.call('HSET', KEYS[2], ARGV[1], ARGV[3])
-return false
-"""
-_RAISE_HEAD = """
-local head = redis.call('HGET', KEYS[1], ARGV[1])
-if not head or tonumber(head) < tonumber(ARGV[2]) then
-  redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])
-end
-"""
-
-
-class _Entry(Struct):
-    rank: int
-    seq: int | None
-    epoch: str | None
-    previous: int
-    """The stamp of this rank's batch before, by which a reader sees that it has missed some."""
-    events: list[Event]
+_LEFT_UNREAD = "pushed batches left Redis before this replica read them"
+_logged_batches = msgspec.msgpack.Decoder(LoggedBatch)
 
 
 @dataclass(slots=True)
-class _Place:
+class _Cursor:
+    """How far this replica has read one worker's log, and the state of any repair."""
+
     stamp: int = 0
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    has_reached_end: bool = False
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     announced: int = 0
     applied: deque[int] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_STAMPS))
     overlooked: int = 0
     asks_left: int = 0
     """Above 0 while batches are missing that another replica may yet make up for."""
-    offer: dict[int, str] = field(default_factory=dict)
+    offer: Offered | None = None
     has_offer: asyncio.Event = field(default_factory=asyncio.Event)
 
+    def has_missed(self, stamp: int) -> bool:
+        is_forgotten = len(self.applied) == _REMEMBERED_STAMPS and stamp < self.applied[0]
+        return bool(stamp) and stamp not in self.applied and not is_forgotten
 
-_entries = msgspec.msgpack.Decoder(_Entry)
+    def lose(self, streams: Iterable[Stream], why: str) -> None:
+        """Drop these ranks, and start asking the other replicas for their copy."""
+        for stream in streams:
+            stream.lose(why, time.monotonic())
+        self.asks_left = _ASKS
 
 
 class SharedPushes:
-    def __init__(self, link: Link, send: Callable[[Message], None]) -> None:
-        self._link, self._send = link, send
-        self._places: WeakKeyDictionary[Worker, _Place] = WeakKeyDictionary()
+    """Owns this replica's place in each worker's push log, and notices every batch it misses."""
+
+    def __init__(self, link: Link, log: PushLog, send: Callable[[Message], None]) -> None:
+        self._link = link
+        self._log = log
+        self._send = send
+        self._cursors: WeakKeyDictionary[Worker, _Cursor] = WeakKeyDictionary()
         self._wants: set[tuple[Worker, str]] = set()
         self._has_wants = asyncio.Event()
-        self.on_mended: Callable[[], None] = lambda: None
+        self.on_repaired: Callable[[], None] = lambda: None
 
     async def push(
         self, worker: Worker, batch: Batch, seq: int | None, epoch: str | None
     ) -> Outcome:
-        link, place, rank = self._link, self._place(worker), batch.rank or 0
+        """Append the batch to the log, and then apply it. Raises `StoreDown`."""
+        cursor = self._cursor(worker)
+        rank = batch.rank or 0
         asked_at = time.monotonic()
-        async with place.turn:
-            if link.error and link.failed_at > asked_at:  # or each waits out the timeout in turn
-                raise StoreDown(link.error)
-            if place.stamp < place.announced or place.overlooked:  # Redis may have forgotten
-                await self._read(worker, place, place.announced)
+        async with cursor.lock:
+            # Pushes queued behind a failure share it, or each would wait out the timeout in turn.
+            if self._link.error and self._link.failed_at > asked_at:
+                raise StoreDown(self._link.error)
+            if cursor.stamp < cursor.announced or cursor.overlooked:
+                await self._read(worker, cursor, cursor.announced)
             for _ in range(_ATTEMPTS):
+                clock = int(1e6 * await self._link.clock())
                 if worker.removed:
                     break
                 stream = worker.streams.get(rank)
                 # A repeat goes in empty: a reader that missed the original would take it for new.
-                entry = _Entry(rank, None, None, stream.position[0], [])
+                entry = LoggedBatch(rank, None, None, worker.log_positions[rank], [])
                 if not (is_repeat := stream.has_applied(seq, epoch, time.monotonic())):
                     entry.seq, entry.epoch = seq, epoch
                     entry.events = as_keys(batch.events, stream.rank)
-                stamp = max(microseconds(), place.stamp + 1, stream.position[0] + 1)
+                stamp = max(clock, cursor.stamp + 1, entry.previous + 1)
                 # Keys need their parents, so the append fails unless we have seen all before it.
-                head = await link.prompt_script(
-                    _APPEND,
-                    [f"events:{worker.identity}", "events"],
-                    *(worker.identity, place.stamp, stamp, msgspec.msgpack.encode(entry)),
-                    *(_KEPT_BATCHES, _KEPT_SECONDS),
-                )
-                if head is not None:
-                    await self._read(worker, place, int(head))
+                later = await self._log.append(worker.identity, entry, stamp, after=cursor.stamp)
+                if later is not None:
+                    await self._read(worker, cursor, later)
                 elif not worker.removed:
-                    place.stamp, stream.position = stamp, (stamp, 0)
-                    place.applied.append(stamp)
+                    cursor.stamp = worker.log_positions[rank] = stamp
+                    cursor.applied.append(stamp)
                     if is_repeat:
                         return stream.note_repeat()
-                    return stream.push(batch, seq, epoch, time.monotonic())
+                    return stream.apply_pushed(batch, seq, epoch, time.monotonic())
         raise StoreDown("the worker was changed, or other replicas kept appending first")
 
-    async def heads(self) -> dict[str, int]:
-        """Each worker's last stamp, by identity."""
-        heads = await self._link.run(self._link.redis.hgetall(self._link.key("events")))
-        return {identity.decode(): int(stamp) for identity, stamp in heads.items()}
+    def read_through(self, worker: Worker) -> int:
+        """The stamp up to which this replica has read the worker's log."""
+        return self._cursor(worker).stamp
 
     def is_out_of_step(self, worker: Worker, head: int) -> bool:
-        place = self._place(worker)
-        is_mending = place.overlooked or place.asks_left or place.offer or place.turn.locked()
-        return place.stamp != head or bool(is_mending)
+        cursor = self._cursor(worker)
+        is_busy = cursor.overlooked or cursor.asks_left or cursor.offer or cursor.lock.locked()
+        return cursor.stamp != head or not cursor.has_reached_end or bool(is_busy)
 
     async def catch_up(self, worker: Worker, head: int) -> None:
-        link, place = self._link, self._place(worker)
-        async with place.turn:
-            await self._read(worker, place, head)
-        if head < place.stamp and not worker.removed:
-            # If Redis has lost it, a replica that is behind would have no way to tell.
-            await link.script(_RAISE_HEAD, ["events"], worker.identity, place.stamp)
-
-    async def forget(self, identity: str) -> None:
-        key = self._link.key
-        await self._link.together(
-            ("HDEL", key("events"), identity), ("UNLINK", key(f"events:{identity}"))
-        )
+        cursor = self._cursor(worker)
+        async with cursor.lock:
+            await self._read(worker, cursor, head)
+        if head < cursor.stamp and not worker.removed:
+            # If Redis has lost the head, a replica that is behind would have no way to tell.
+            await self._log.raise_head(worker.identity, cursor.stamp)
 
     def note_head(self, worker: Worker, stamp: int) -> None:
-        place = self._place(worker)
-        place.announced = max(place.announced, stamp)
+        cursor = self._cursor(worker)
+        cursor.announced = max(cursor.announced, stamp)
 
     def note_overlooked(self, worker: Worker, stamp: int) -> None:
-        place = self._place(worker)
-        if stamp not in place.applied:
-            place.overlooked = stamp
+        cursor = self._cursor(worker)
+        if stamp not in cursor.applied:
+            cursor.overlooked = stamp
 
     def note_want(self, worker: Worker, replica: str) -> None:
         self._wants.add((worker, replica))
         self._has_wants.set()
 
-    def note_offer(self, worker: Worker, names: dict[int, str]) -> None:
-        place = self._place(worker)
-        place.offer = names
-        place.has_offer.set()
+    def note_offer(self, worker: Worker, offer: Offered) -> None:
+        cursor = self._cursor(worker)
+        cursor.offer = offer if offer.names else None
+        cursor.has_offer.set()
 
     async def serve_wants(self) -> None:
         await self._has_wants.wait()
         self._has_wants.clear()
         while self._wants:
             worker, replica = self._wants.pop()
-            place = self._place(worker)
-            if place.stamp and not (place.overlooked or place.asks_left or worker.followers):
+            cursor = self._cursor(worker)
+            if cursor.stamp and not (cursor.overlooked or cursor.asks_left or worker.followers):
                 with suppress(StoreDown):
                     await handover.offer(self._link, worker, replica, self._send)
 
-    def _place(self, worker: Worker) -> _Place:
-        if worker not in self._places:
-            self._places[worker] = _Place()
-        return self._places[worker]
+    def _cursor(self, worker: Worker) -> _Cursor:
+        if worker not in self._cursors:
+            self._cursors[worker] = _Cursor()
+        return self._cursors[worker]
 
-    async def _read(self, worker: Worker, place: _Place, head: int) -> None:
-        await self._read_stream(worker, place, head)
-        overlooked, place.overlooked = place.overlooked, 0
-        if overlooked and overlooked not in place.applied:
-            _lose_all(worker, "a pushed batch left Redis before this replica read it")
-            place.asks_left = _ASKS
+    async def _read(self, worker: Worker, cursor: _Cursor, head: int) -> None:
+        """Apply the log up to `head`, and try to repair whatever turns out to be missing."""
+        await self._read_log(worker, cursor, head)
+        overlooked, cursor.overlooked = cursor.overlooked, 0
+        if overlooked and overlooked not in cursor.applied:
+            cursor.lose(worker.streams.by_rank.values(), _LEFT_UNREAD)
         if worker.followers:  # no index can be loaded while a socket's events are applied to it
-            place.asks_left, place.offer = 0, {}
-        if place.asks_left and not place.offer:
-            place.has_offer.clear()
+            cursor.asks_left = 0
+            cursor.offer = None
+        if cursor.asks_left and not cursor.offer:
+            cursor.has_offer.clear()
             self._send(Wanted(worker.id, worker.identity))
             with suppress(TimeoutError):
                 async with asyncio.timeout(_OFFER_SECONDS):
-                    await place.has_offer.wait()
-            place.asks_left -= 1
-        if place.offer:
-            await self._take_offer(worker, place)
+                    await cursor.has_offer.wait()
+            cursor.asks_left -= 1
+        if offer := cursor.offer:
+            cursor.offer = None
+            await self._take_offer(worker, cursor, offer)
 
-    async def _take_offer(self, worker: Worker, place: _Place) -> None:
-        names, place.offer, place.asks_left = place.offer, {}, _ASKS
-        head = place.stamp
+    async def _take_offer(self, worker: Worker, cursor: _Cursor, offer: Offered) -> None:
+        head, asks_left = cursor.stamp, cursor.asks_left
+        cursor.asks_left = _ASKS  # a half-loaded index must not be offered on
         try:
-            for rank, name in names.items():
-                snapshot = await handover.collect(self._link, name)
-                if worker.removed or worker.followers:
-                    break
-                stream = worker.streams.get(rank)
-                for _ in snapshot.load_into(stream):
-                    await asyncio.sleep(0)
-                if stream.position != snapshot.header.position:  # dropped or shed meanwhile
-                    break
-                place.applied.append(stream.position[0])
-                stream.lost, place.stamp = None, min(place.stamp, stream.position[0])
+            positions = await handover.take(self._link, worker, offer)
         except BadSnapshot:  # Redis lost this too, so ask again
             return
         except TooManyRanks:
-            _lose_all(worker, "it has more ranks than this replica has room for")
-        place.asks_left = 0
-        await self._read_stream(worker, place, head)
-        self.on_mended()
+            why = "it has more ranks than this replica has room for"
+            cursor.lose(worker.streams.by_rank.values(), why)
+            positions = []
+        cursor.applied.extend(positions)
+        cursor.stamp = min([head, *positions])
+        cursor.asks_left = 0
+        await self._read_log(worker, cursor, head)
+        # If the offer lacked the same batches, only the remaining asks are made.
+        cursor.asks_left = min(cursor.asks_left, asks_left)
+        self.on_repaired()
 
-    async def _read_stream(self, worker: Worker, place: _Place, head: int) -> None:
-        key = self._link.key(f"events:{worker.identity}")
-        while place.stamp < head and not worker.removed:
-            read = self._link.redis.xrange(key, f"{place.stamp + 1}-0", count=_BATCHES_PER_READ)
-            entries = await self._link.run(read)
-            for id, fields in entries:
-                place.stamp = int(id.partition(b"-")[0])
+    async def _read_log(self, worker: Worker, cursor: _Cursor, head: int) -> None:
+        start = cursor.stamp
+        last_by_rank: dict[int, int] = {}
+        # The first read goes to the log's end whatever `head` says, since Redis may have lost that.
+        while (cursor.stamp < head or not cursor.has_reached_end) and not worker.removed:
+            page = await self._log.read(worker.identity, after=cursor.stamp)
+            last_by_rank = page.last_by_rank
+            if not cursor.has_reached_end:
+                head = max([head, *last_by_rank.values()])
+                cursor.has_reached_end = page.is_last
+            for stamp, payload in page.entries:
+                cursor.stamp = stamp
                 if not worker.removed:
-                    self._apply(worker, place, fields.get(b"batch", b""))
+                    self._apply(worker, cursor, payload)
                 await asyncio.sleep(0)
-            if not entries:
-                place.stamp = head
-                if all(stream.position[0] < head for stream in worker.streams.by_rank.values()):
-                    _lose_all(worker, "Redis no longer has its pushed batches")
-                    place.asks_left = _ASKS
+            if not page.entries and cursor.stamp < head:
+                cursor.stamp = head
+                if worker.log_head < head and head not in last_by_rank.values():
+                    cursor.lose(worker.streams.by_rank.values(), _LEFT_UNREAD)
+        # No later entry shows that a rank's last batches were trimmed or evicted unread.
+        for rank, last in last_by_rank.items():
+            if max(start, worker.log_positions[rank]) < last <= cursor.stamp and not worker.removed:
+                with suppress(TooManyRanks):
+                    cursor.lose([worker.streams.get(rank)], _LEFT_UNREAD)
 
-    def _apply(self, worker: Worker, place: _Place, payload: bytes) -> None:
+    def _apply(self, worker: Worker, cursor: _Cursor, payload: bytes) -> None:
+        now = time.monotonic()
         try:
-            entry = _entries.decode(payload)
+            entry = _logged_batches.decode(payload)
             stream = worker.streams.get(entry.rank)
         except (TooManyRanks, *DECODE_ERRORS):
-            _lose_all(worker, "a batch in Redis could not be used")
+            for each in worker.streams.by_rank.values():
+                each.lose("a batch in Redis could not be used", now)
             return
-        if place.stamp <= stream.position[0]:  # the snapshot already has it
+        position = worker.log_positions[entry.rank]
+        if cursor.stamp <= position:  # the snapshot already has it
             return
-        now = time.monotonic()
-        if entry.previous > stream.position[0]:
-            stream.lose("some pushed batches left Redis before this replica read them", now)
-            place.asks_left = _ASKS
+        if entry.previous < position:  # its writer had not seen our last batch
+            self._send(Overlooked(worker.id, worker.identity, position))
+        if entry.previous > position or (
+            entry.previous < position and cursor.has_missed(entry.previous)
+        ):
+            cursor.lose([stream], _LEFT_UNREAD)
             if entry.seq is not None:
                 stream.last_seq = None
-        elif entry.previous < stream.position[0]:
-            self._send(Overlooked(worker.id, worker.identity, stream.position[0]))
-        place.applied.append(place.stamp)
-        stream.position = (place.stamp, 0)
+        elif lacks_known_keys(entry.events, stream.rank):
+            stream.note_gap("blocks were pushed to a replica that lacked their parent", now)
+        if not cursor.applied and position:
+            cursor.applied.append(position)  # it came from a snapshot
+        cursor.applied.append(cursor.stamp)
+        worker.log_positions[entry.rank] = cursor.stamp
         stream.apply_pushed(Batch(entry.events), entry.seq, entry.epoch, now)
-
-
-def _lose_all(worker: Worker, why: str) -> None:
-    for stream in worker.streams.by_rank.values():
-        stream.lose(why, time.monotonic())

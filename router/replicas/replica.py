@@ -20,41 +20,52 @@ from router.replicas.messages import (
     Offered,
     Overlooked,
     Responded,
-    Stored,
     Wanted,
+    Written,
 )
+from router.replicas.push_log import PushLog
 from router.replicas.pushes import SharedPushes
+from router.replicas.retention import LogRetention
 from router.replicas.store import RedisStore
 from router.responses.homes import ResponseHomes
 from router.scheduling.scheduler import Scheduler
 from router.state.records import Records, StoreDown
+from router.state.snapshots import Snapshots
 
 _BEAT_SECONDS = 1.0
-_UNCLAIMED_SECONDS = 600.0
+_AUDIT_SECONDS = 3.0
 
 
 class Replica:
+    """Owns the tasks that keep this router in step with the others through Redis."""
+
     def __init__(
         self, url: str, prefix: str, fleet: Fleet, scheduler: Scheduler, homes: ResponseHomes
     ) -> None:
-        self._fleet, self._homes = fleet, homes
+        self._fleet = fleet
+        self._homes = homes
         self.link = Link(url, prefix, scheduler.ledger.replica)
-        self.store, self.channel = RedisStore(self.link), Channel(self.link)
+        self.store = RedisStore(self.link)
+        self.channel = Channel(self.link)
         self.load = scheduler.peers = SharedLoad(fleet, scheduler, self.channel.send)
         homes.on_noted = lambda id, worker: self.channel.send(Responded(id, worker))
-        self._pushes, self._tasks = SharedPushes(self.link, self.channel.send), Tasks()
-        self._records_changed, self._pushed = asyncio.Event(), asyncio.Event()
+        self._log = PushLog(self.link)
+        self._pushes = SharedPushes(self.link, self._log, self.channel.send)
+        self._retention = LogRetention(self.link, self._log, self._pushes.read_through)
+        self._tasks = Tasks()
+        self._records_changed = asyncio.Event()
+        self._pushed = asyncio.Event()
         self._unread: dict[Worker, int] = {}
-        self._unclaimed_since: dict[str, float] = {}
         self._is_restored: Callable[[Worker], bool] = lambda _: False
 
     def start(
-        self, records: Records, is_restored: Callable[[Worker], bool], save_soon: Callable[[], None]
+        self, records: Records, is_restored: Callable[[Worker], bool], snapshots: Snapshots
     ) -> None:
         self._is_restored = is_restored
-        # The lead is won anew whenever Redis has been emptied, of its snapshots too.
-        self.link.on_lead_won = self._pushes.on_mended = save_soon
-        records.on_written = lambda: self.channel.send(Stored())
+        self.link.on_saves_due = self._pushes.on_repaired = snapshots.due.set
+        snapshots.on_saved[self.store] = self._retention.note_saved
+        records.on_written = lambda: self.channel.send(Written())
+        self._tasks.start(repeat(partial(self._audit_snapshots, snapshots), _AUDIT_SECONDS))
         self._tasks.start(self.channel.publish_for_ever())
         self._tasks.start(repeat(partial(self.channel.listen, self._receive), 0.3))
         self._tasks.start(repeat(self._beat, _BEAT_SECONDS))
@@ -83,21 +94,19 @@ class Replica:
             raise Unavailable(
                 "store_unavailable", f"The batch cannot be stored: {error}. Send it again."
             ) from None
-        stamp = worker.streams.get(batch.rank or 0).position[0]
-        self.channel.send(Stored(worker.id, stamp, worker.identity))
+        stamp = worker.log_positions[batch.rank or 0]
+        self.channel.send(Written(worker.id, stamp, worker.identity))
         return outcome
 
     async def catch_up(self) -> None:
         """Apply every pushed batch that Redis has. Raises `StoreDown`."""
-        heads, now = await self._pushes.heads(), time.monotonic()
-        await self._read({w: heads.pop(w.identity, 0) for w in self._fleet.workers.values()})
-        self._unclaimed_since = {name: self._unclaimed_since.get(name, now) for name in heads}
-        for identity, since in list(self._unclaimed_since.items()):
-            if self.link.leads and now - since > _UNCLAIMED_SECONDS:
-                await self._pushes.forget(identity)
+        await self._read_all(await self._log.heads())
+
+    async def _read_all(self, heads: dict[str, int]) -> None:
+        await self._read({w: heads.get(w.identity, 0) for w in self._fleet.workers.values()})
 
     async def _read(self, heads: dict[Worker, int]) -> None:
-        """Side by side, because each may wait for another replica's answer."""
+        """Read the workers' logs side by side, since each may wait for another replica."""
         work = [
             self._pushes.catch_up(worker, head)
             for worker, head in heads.items()
@@ -115,9 +124,9 @@ class Replica:
         match message:
             case Responded(id, home):
                 self._homes.note(id, home, tell=False)
-            case Stored(None):
+            case Written(None):
                 self._records_changed.set()
-            case Stored(str(id), stamp, identity):
+            case Written(str(id), stamp, identity):
                 if worker := self._worker(id, identity):
                     self._pushes.note_head(worker, stamp)
                     self._unread[worker] = stamp
@@ -130,9 +139,9 @@ class Replica:
             case Wanted(id, identity):
                 if (wanted := self._worker(id, identity)) and self._is_restored(wanted):
                     self._pushes.note_want(wanted, replica)
-            case Offered(to, id, identity, names):
+            case Offered(to, id, identity):
                 if to == self.link.replica and (offered := self._worker(id, identity)):
-                    self._pushes.note_offer(offered, names)
+                    self._pushes.note_offer(offered, message)
             case _:
                 self.load.receive(replica, message, time.monotonic())
 
@@ -140,11 +149,20 @@ class Replica:
         self.load.beat(time.monotonic())
 
     async def _poll(self, records: Records) -> None:
-        """Messages make it prompt; this makes it certain."""
+        """Poll Redis in case a notification was lost, and keep the push log short."""
+        await self.link.check_writable()
         with suppress(StoreDown):
             await self.link.try_to_lead()
             await records.sync()
-            await self.catch_up()
+            heads = await self._log.heads()
+            await self._read_all(heads)
+            await self._retention.step(self._fleet.workers.values(), heads, time.monotonic())
+
+    async def _audit_snapshots(self, snapshots: Snapshots) -> None:
+        """Have the snapshots written back that Redis has evicted, or lost in a failover."""
+        if self.link.leads:
+            with suppress(StoreDown):
+                snapshots.save_again(self.store, await self.store.lost_snapshots())
 
     async def _sync_when_told(self, records: Records) -> None:
         await self._records_changed.wait()

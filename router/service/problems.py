@@ -17,6 +17,12 @@ def router_problems(service: Service) -> Iterator[Problem]:
             f"{service.replica.link.error}. Routing goes on, but changes are refused and other "
             "replicas' load is unseen. Check --redis-url.",
         )
+    if service.replica and service.replica.link.is_full:
+        yield Problem(
+            "redis_full",
+            "Redis has reached its maxmemory. Pushed batches get 503 until old ones are trimmed, "
+            "and snapshots may not be saved. If it lasts or recurs, raise maxmemory.",
+        )
     if service.folder and service.folder.error:
         yield Problem("state_dir_failed", f"State cannot be saved in {service.folder.error}.")
     for store in service.stores:

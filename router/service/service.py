@@ -100,6 +100,7 @@ class Service:
         self.registry = WorkerRegistry(self.supervisor, self.records, vet)
         self._housekeeping = Housekeeping(self.fleet, self.prompts.reader, self.warmer)
         self._unheard = {discovery.name for discovery in self.discoveries}
+        self.fleet.unread_sources = self._unread_sources
 
     async def start(self) -> None:
         """Returns with the stored workers known. `ready` follows when they have caught up."""
@@ -109,7 +110,7 @@ class Service:
         for discovery in self.discoveries:
             start(repeat(partial(discovery.run, partial(self._publish, discovery.name)), 1.0))
         if self.replica:
-            self.replica.start(self.records, self.supervisor.is_restored, self.snapshots.due.set)
+            self.replica.start(self.records, self.supervisor.is_restored, self.snapshots)
         if self.recorder:
             start(repeat(self.recorder.flush, 0.25))
         if self.stores:
@@ -142,10 +143,7 @@ class Service:
         try:
             if self.replica:
                 return await self.replica.push(worker, batch, seq, epoch)
-            stream, now = worker.streams.get(batch.rank or 0), time.monotonic()
-            if stream.has_applied(seq, epoch, now):
-                return stream.note_repeat()
-            return stream.push(batch, seq, epoch, now)
+            return worker.streams.get(batch.rank or 0).push(batch, seq, epoch, time.monotonic())
         except TooManyRanks as error:
             raise BadInput("too_many_ranks", str(error)) from None
 
@@ -160,6 +158,10 @@ class Service:
     def _publish(self, source: str, found: list[Found]) -> None:
         self.registry.publish(source, found)
         self._unheard.discard(source)
+
+    def _unread_sources(self) -> list[str]:
+        stored = [] if self.records.has_loaded else ["the store of registered workers"]
+        return [*stored, *sorted(self._unheard)]
 
     def _on_join(self, worker: Worker) -> None:
         self.prompts.reader.worker_joined(worker)

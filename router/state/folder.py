@@ -22,11 +22,14 @@ _READ_BYTES = 1 << 20
 
 
 class Folder:
+    """Owns the state folder's files, and the lock that keeps a second router out."""
+
     def __init__(self, path: Path) -> None:
         self.name = str(path)
         self.error: str | None = None
         self.set_aside_notes: list[str] = []
-        self._records, self._snapshots = path / "records", path / "snapshots"
+        self._records = path / "records"
+        self._snapshots = path / "snapshots"
         self._has_loaded = False
         try:
             for folder in (path, self._records, self._snapshots):
@@ -117,7 +120,7 @@ def _set_aside(file: Path) -> Path:
 
 
 def _replace(file: Path, chunks: Iterable[bytes]) -> int:
-    # A name of its own, because a cancelled write runs on in its thread.
+    # Each write has a file of its own, because a cancelled write runs on in its thread.
     part = file.with_name(f"{file.name}.{time.time_ns()}.part")
     try:
         with open(os.open(part, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600), "wb") as out:

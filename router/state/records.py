@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from router.core.errors import Unavailable
 
@@ -32,10 +32,31 @@ class Record(Struct, frozen=True):
     overlay: bool = False
     """Whether it only amends a worker that the settings or discovery provide."""
     format: int = FORMAT
+    renewed: bool | UnsetType = UNSET
+    """Whether an overlay's `created` is part of the worker's identity, as a full record's is."""
 
     @property
     def key(self) -> str:
         return f"{self.kind}/{self.id}"
+
+
+class Change(NamedTuple):
+    fields: dict[str, Any] | None
+    overlay: bool = False
+    renews: bool = False
+    """Whether the record counts as created anew, so that nothing stored for it before applies."""
+
+
+def _changed(kind: Kind, id: str, old: Record | None, change: Change) -> Record:
+    stamp = max(microseconds(), old.stamp + 1 if old else 0)
+    if old and old.fields is not None and not change.renews:
+        created, renewed = old.created, old.renewed
+    else:
+        created, renewed = stamp, change.renews
+    is_marked = renewed and change.overlay
+    return Record(
+        kind, id, stamp, created, change.fields, change.overlay, FORMAT, is_marked or UNSET
+    )
 
 
 class RecordStore(Protocol):
@@ -53,33 +74,33 @@ def microseconds() -> int:
 
 
 class Records:
+    """Owns the registrations: it stores each before it counts, and restores what a store lost."""
+
     def __init__(self, stores: Sequence[RecordStore]) -> None:
         """A store that replicas share comes first: it settles races between them."""
         self._stores = stores
         self._by_key: dict[str, Record] = {}
-        self._owed: list[set[str]] = [set() for _ in stores]
-        self._turn = asyncio.Lock()  # writes wait for the disk, and must not pass each other
+        self._missing: list[set[str]] = [set() for _ in stores]
+        self._lock = asyncio.Lock()  # writes wait for the disk, and must not pass each other
         self._failure: StoreDown | None = None
+        self.has_loaded = False
+        """Whether every store has been read, so that what is not known here is not registered."""
         self.listeners: dict[Kind, Callable[[str], None]] = {}
         self.on_written: Callable[[], None] = lambda: None
 
     def get(self, kind: Kind, id: str) -> Record | None:
         return self._by_key.get(f"{kind}/{id}")
 
-    async def write(
-        self, kind: Kind, id: str, change: Callable[[], tuple[dict[str, Any] | None, bool]]
-    ) -> None:
-        """`change` gives the new fields and `overlay`, or raises. It runs again after a race."""
+    async def write(self, kind: Kind, id: str, change: Callable[[], Change]) -> None:
+        """Store what `change` gives, unless it raises. It runs again after a race."""
         earlier = self._failure
-        async with self._turn:
+        async with self._lock:
             try:
                 self._share_failure(earlier)
                 for _ in range(_ATTEMPTS):
                     await self._pull()
-                    old, (fields, overlay) = self.get(kind, id), change()
-                    stamp = max(microseconds(), old.stamp + 1 if old else 0)
-                    created = old.created if old and old.fields is not None else stamp
-                    record = Record(kind, id, stamp, created, fields, overlay)
+                    old = self.get(kind, id)
+                    record = _changed(kind, id, old, change())
                     if not self._stores or await self._stores[0].put(
                         record, old.stamp if old else 0
                     ):
@@ -91,27 +112,27 @@ class Records:
                     "store_unavailable", f"The change cannot be stored: {error}. Try again."
                 ) from None
             self._adopt(record, source=0)
-            await self._pay_debts()
+            await self._backfill_stores()
         self.on_written()
 
     async def sync(self) -> None:
         """Take what others wrote, and give back what a store has lost. Raises `StoreDown`."""
         earlier = self._failure
-        async with self._turn:
+        async with self._lock:
             self._share_failure(earlier)
             try:
                 await self._pull()
             finally:
-                await self._pay_debts()
-            await self._bury()
+                await self._backfill_stores()
+            await self._drop_tombstones()
 
     async def refresh(self) -> None:
-        """A store that is down is no reason to fail a read; it reports that itself."""
+        """Sync if the stores allow. One that is down reports that itself."""
         with suppress(StoreDown):
             await self.sync()
 
     def _share_failure(self, earlier: StoreDown | None) -> None:
-        """Or everyone in the queue would wait out a stalled store's timeout in turn."""
+        """Fail with whoever held the lock, or each waiter would sit out a timeout in turn."""
         if self._failure and self._failure is not earlier:
             raise StoreDown(str(self._failure))
 
@@ -130,29 +151,32 @@ class Records:
                 known = self._by_key.get(record.key)
                 if known is None or known.stamp < record.stamp:
                     self._adopt(record, source=number)
-            self._owed[number] = {k for k, r in self._by_key.items() if stamps.get(k, 0) < r.stamp}
+            self._missing[number] = {
+                k for k, r in self._by_key.items() if stamps.get(k, 0) < r.stamp
+            }
         self._failure = failure
         if failure:
             raise failure
+        self.has_loaded = True
 
     def _adopt(self, record: Record, source: int) -> None:
         self._by_key[record.key] = record
-        for number, owed in enumerate(self._owed):
+        for number, missing in enumerate(self._missing):
             if number != source:
-                owed.add(record.key)
+                missing.add(record.key)
         self.listeners[record.kind](record.id)
 
-    async def _pay_debts(self) -> None:
-        for store, owed in zip(self._stores, self._owed, strict=True):
+    async def _backfill_stores(self) -> None:
+        for store, missing in zip(self._stores, self._missing, strict=True):
             try:
-                for key in list(owed):
+                for key in list(missing):
                     if record := self._by_key.get(key):
                         await store.put(record, record.stamp)
-                    owed.discard(key)
+                    missing.discard(key)
             except StoreDown:
-                continue  # still owed, and the store reports its own failure
+                continue  # the next sync tries again, and the store reports its own failure
 
-    async def _bury(self) -> None:
+    async def _drop_tombstones(self) -> None:
         dead = sorted(
             (r for r in self._by_key.values() if r.fields is None), key=lambda r: -r.stamp
         )

@@ -60,8 +60,8 @@ def _events(worker: Worker, now: float) -> Iterator[Problem]:
         if target.stream.lost and now - target.stream.lost[0] < _SHOWN_SECONDS:
             yield Problem(
                 "events_lost",
-                f"{name} has a gap: {target.stream.lost[1]}. Its index was dropped, and is "
-                "rebuilt from new traffic. A replay_endpoint with enough buffer_steps fills gaps.",
+                f"{name} has a gap: {target.stream.lost[1]}. What was lost is learnt again "
+                "from new traffic. A replay_endpoint with enough buffer_steps fills gaps.",
             )
         shed_at = worker.streams.index.shed_at.get(index.id)
         if shed_at is not None and now - shed_at < _SHOWN_SECONDS:

@@ -66,10 +66,11 @@ def test_a_restored_rank_answers_and_goes_on_as_the_original(events):
 def test_the_place_in_the_stream_is_kept():
     rig = Rig()
     stream = rig.stream
-    stream.last_seq, stream.fingerprint, stream.epoch, stream.position = 9, 2**64 - 1, "e", (4, 2)
-    data = b"".join(snapshot.capture(stream, 12.5))
+    stream.last_seq, stream.fingerprint, stream.epoch = 9, 2**64 - 1, "e"
+    data = b"".join(snapshot.capture(stream, 12.5, 4))
     new = Rig().load(data).stream
-    assert (new.last_seq, new.fingerprint, new.epoch, new.position) == (9, 2**64 - 1, "e", (4, 2))
+    assert (new.last_seq, new.fingerprint, new.epoch) == (9, 2**64 - 1, "e")
+    assert (b'"position":[4,0]' in data, read_snapshot(data).bookmark) == (True, 4)
     assert read_snapshot(data, piece=1).header.engine_started_at == 12.5
 
 

@@ -84,6 +84,34 @@ async def test_a_bad_snapshot_is_set_aside_whole_with_a_message(
     assert [file.read_bytes() for file in snapshots(tmp_path) if file.suffix == ".bad"] == [damaged]
 
 
+async def test_a_good_save_ends_the_report_of_a_torn_snapshot(start_router, tmp_path):
+    first = await start_router({"id": "a", "model": "m"}, state_dir=tmp_path)
+    await first.push("a", stored_prompt(PROMPT))
+    await first.stop()
+    snapshots(tmp_path)[0].write_bytes(b"torn")
+    second = await start_router(
+        {"id": "a", "model": "m"}, state_dir=tmp_path, snapshot_seconds=0.05
+    )
+    assert list(await second.problems("a")) == ["snapshot_unused"]
+    await second.push("a", stored_prompt(OTHER))
+    await second.until(lambda: second.problems("a"), {})
+
+
+async def test_a_model_whose_only_worker_is_down_at_a_restart_is_unavailable_not_unknown(
+    start_router, start_worker, tmp_path
+):
+    worker, first = await start_worker(), await start_router(state_dir=tmp_path)
+    await first.add("a")
+    await first.ok("POST", "/v1/workers", {"id": "down", "url": worker.url})
+    await first.stop()
+    await worker.stop()
+    second = await start_router(state_dir=tmp_path)
+    reply = await second.chat("hi")
+    assert (reply.status, "no answer yet from down" in reply.message) == (503, True)
+    await second.ok("DELETE", "/v1/workers/down")
+    assert (await second.chat("hi")).status == 404
+
+
 @pytest.mark.parametrize("stale_rank", [0, 1])
 async def test_a_rank_saved_before_its_engine_restarted_is_not_trusted(
     start_router, start_worker, tmp_path, stale_rank

@@ -7,15 +7,23 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SecretStr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from router.config.options import RouterOptions, header_safe
 from router.core.errors import CannotStart, explained
 from router.fleet.spec import WorkerSpec
+from router.tenants.spec import TenantSpecs
 
 log = logging.getLogger(__name__)
 PREFIX = "KVROUTER_"
@@ -44,6 +52,11 @@ class Settings(RouterOptions, BaseSettings):
     api_key: Keys = Field([], description="Guards questions and the proxy; repeat it for several.")
     admin_key: Keys = Field([], description="Guards workers, prefixes and status.")
     ingest_key: Keys = Field([], description="Guards pushed events.")
+    tenants: Annotated[TenantSpecs, NoDecode] = Field([], description="The tenants, as JSON.")
+    tenants_file: Path | None = Field(None, description="A YAML file of tenants, read on change.")
+    tenant_header: str | None = Field(
+        None, pattern=r"^[A-Za-z0-9_-]+$", description="Where a trusted gateway names the tenant."
+    )
     log_format: Literal["text", "json"] = Field("text", description="For people or for programs.")
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="`debug` adds a line for each proxied request."
@@ -66,7 +79,7 @@ class Settings(RouterOptions, BaseSettings):
                 r"\[[\w:]+\]:", given
             )
             given = (
-                _parse_yaml(given, "the worker list")
+                parse_yaml(given, "the worker list")
                 if is_structured
                 else given.replace(",", " ").split()
             )
@@ -81,6 +94,17 @@ class Settings(RouterOptions, BaseSettings):
                 raise ValueError(f"two different workers are both called {worker.name!r}")
         return list(by_name.values())
 
+    @field_validator("tenants", mode="before")
+    @classmethod
+    def _read_tenants(cls, given: Any) -> Any:
+        return parse_yaml(given, "the tenant list") if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _one_list_of_tenants(self) -> Self:
+        if self.tenants and self.tenants_file:
+            raise ValueError("give `tenants` or `tenants_file`, not both")
+        return self
+
     @field_validator("port", mode="before")
     @classmethod
     def _not_a_service_link(cls, port: Any) -> Any:
@@ -91,7 +115,7 @@ class Settings(RouterOptions, BaseSettings):
             )
         return port
 
-    @field_validator("state_dir", "record", "kubeconfig")
+    @field_validator("state_dir", "record", "kubeconfig", "tenants_file")
     @classmethod
     def _expand_home(cls, path: Path | None) -> Path | None:
         return path and Path(os.path.expanduser(path))
@@ -163,7 +187,7 @@ def _from_environment() -> dict[str, Any]:
 
 def _from_file(path: Path) -> dict[str, Any]:
     try:
-        given = _parse_yaml(path.read_bytes(), str(path)) or {}
+        given = parse_yaml(path.read_bytes(), str(path)) or {}
     except OSError as error:
         raise CannotStart(f"--config {path} cannot be read: {error.strerror}.") from None
     if not isinstance(given, dict):
@@ -198,7 +222,7 @@ for _tag in ("int", "float", "bool", "timestamp"):
     _PlainLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
-def _parse_yaml(source: str | bytes, where: str) -> Any:
+def parse_yaml(source: str | bytes, where: str) -> Any:
     try:
         return yaml.load(source, _PlainLoader)
     except yaml.MarkedYAMLError as error:
@@ -207,6 +231,9 @@ def _parse_yaml(source: str | bytes, where: str) -> Any:
         hint = " Indent with spaces." if "\\t" in str(error.problem) else ""
         if "\N{NO-BREAK SPACE}".encode() in os.fsencode(source):
             hint += " It holds no-break spaces: type them again as plain ones."
-        raise CannotStart(f"Bad YAML in {where}{line}: {error.problem}.{hint}") from None
+        problem = error.problem
+        if re.search("alias|tag", str(problem)) and "set twice" not in str(problem):
+            problem = "put quotes around a value that starts with `*` or `!`"
+        raise CannotStart(f"Bad YAML in {where}{line}: {problem}.{hint}") from None
     except yaml.YAMLError:
         raise CannotStart(f"Bad YAML in {where}: save it as UTF-8 text.") from None

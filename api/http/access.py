@@ -1,6 +1,5 @@
 """Who may call what."""
 
-import hashlib
 import hmac
 from typing import Literal
 
@@ -11,6 +10,8 @@ from api.config.settings import Settings, is_loopback
 from api.http.asgi import header
 from router.core.errors import BadInput, CannotStart, Forbidden, Unauthorized
 from router.fleet.spec import WorkerSpec
+from router.tenants.directory import TenantDirectory, key_digest
+from router.tenants.tenant import Tenant
 
 Need = Literal["api", "ingest", "admin"]
 _EXPOSES_KEY = (
@@ -19,40 +20,51 @@ _EXPOSES_KEY = (
 )
 
 
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()  # Comparing digests reveals not even a key's length.
+def _offered_digests(scope: Scope) -> list[bytes]:
+    scheme, _, token = (header(scope, b"authorization") or b"").partition(b" ")
+    # Anthropic's clients have a header of their own.
+    offered = [token.strip() if scheme.lower() == b"bearer" else None, header(scope, b"x-api-key")]
+    return [key_digest(key) for key in offered if key]
 
 
 class Access:
     """Owns the router's keys, and checks a request's key against the one that its route needs."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, tenants: TenantDirectory) -> None:
+        self._tenants = tenants
         given: dict[Need, list[SecretStr]] = {
             "api": settings.api_key,
             "ingest": settings.ingest_key,
             "admin": settings.admin_key,
         }
         self._keys = {
-            need: [_digest(key.get_secret_value().encode()) for key in keys]
+            need: [key_digest(key.get_secret_value().encode()) for key in keys]
             for need, keys in given.items()
             if keys
         }
         self._is_loopback = settings.is_loopback
-        self._may_hold_worker_keys = self._is_loopback or "api" in self._keys
         if settings.worker_key and not self._may_hold_worker_keys:
             raise CannotStart(_EXPOSES_KEY)
 
+    @property
+    def _is_open(self) -> bool:
+        return "api" not in self._keys and not self._tenants.has_keys
+
+    @property
+    def _may_hold_worker_keys(self) -> bool:
+        return self._is_loopback or not self._is_open
+
     def check(self, scope: Scope, need: Need) -> None:
-        if need not in self._keys:
-            if need == "api":
+        if need == "api":
+            if self._is_open:
                 return
-            if "admin" not in self._keys:
-                self._check_local(scope, need)
-                return
+        elif need not in self._keys and "admin" not in self._keys:
+            self._check_local(scope, need)
+            return
         held = self.keys_held(scope)
         if need in held or "admin" in held:
             return
-        wanted = need if need in self._keys else "admin"
+        wanted = need if need == "api" or need in self._keys else "admin"
         if held:
             raise Forbidden("wrong_key", f"That key does not open this. Use the {wanted} key.")
         raise Unauthorized(
@@ -60,20 +72,27 @@ class Access:
         )
 
     def keys_held(self, scope: Scope) -> list[Need]:
-        if not self._keys:
+        """A tenant's key counts as the API key."""
+        if not self._keys and not self._tenants.has_keys:
             return []
-        scheme, _, token = (header(scope, b"authorization") or b"").partition(b" ")
-        # Anthropic's clients have a header of their own.
-        offered = [
-            token.strip() if scheme.lower() == b"bearer" else None,
-            header(scope, b"x-api-key"),
-        ]
-        digests = [_digest(key) for key in offered if key]
-        return [
+        digests = _offered_digests(scope)
+        held = [
             need
             for need, keys in self._keys.items()
             if any(hmac.compare_digest(key, digest) for key in keys for digest in digests)
         ]
+        return [*held, "api"] if self._tenants.with_key(digests) else held
+
+    def tenant_of(self, scope: Scope, *, from_gateway: bool = False) -> Tenant:
+        """Whose request this is. `from_gateway` is for the picker, whose callers need no key."""
+        tenants = self._tenants
+        if not tenants.is_shared:
+            return tenants.default
+        if tenant := tenants.with_key(_offered_digests(scope)):
+            return tenant
+        if not from_gateway:
+            self.check(scope, "api")  # A tenant's key may have been revoked while the body came.
+        return tenants.named([value for name, value in scope["headers"] if name == tenants.header])
 
     def vet_worker(self, spec: WorkerSpec) -> None:
         if spec.api_key and not self._may_hold_worker_keys:

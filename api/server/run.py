@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 import uvicorn
 
 from api.config.settings import Settings, is_loopback
+from api.config.tenants_file import TenantsSource
 from api.http.access import Access
 from api.http.application import Application
 from api.http.fast_path import fast_path_protocol
@@ -82,13 +83,15 @@ def listen(host: str, port: int) -> socket.socket:
 
 @asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[Running]:
-    access = Access(settings)
+    tenants = TenantsSource(settings)
+    access = Access(settings, tenants.directory)
     with listen(settings.host, settings.port) as listener:
         host, port = listener.getsockname()[:2]
         vet = partial(_vet_worker, access, host, port)
         service = Service(settings, vet)
         upstream = Upstream()
         try:
+            tenants.start()
             await service.start()
             _vet_known_workers(service, vet)
             app = create_app(service, access, upstream)
@@ -102,6 +105,7 @@ async def running(settings: Settings) -> AsyncIterator[Running]:
                 await stopped
         finally:
             upstream.close()
+            await tenants.close()
             await service.close()
 
 

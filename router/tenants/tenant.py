@@ -1,8 +1,10 @@
 """A team or an application that shares the fleet."""
 
+import hashlib
 from dataclasses import dataclass, field
 
 OTHER_LABEL = "other"
+MAX_NAME_LENGTH = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +23,13 @@ class Tenant:
     def label(self) -> str:
         """Its name in metrics. Only the listed names appear there, so the labels are bounded."""
         return self.name if self.is_listed else OTHER_LABEL
+
+    @property
+    def tag(self) -> str:
+        """Marks what it owns, alike on every replica. What bears no mark is `default`'s."""
+        if self.name == DEFAULT_TENANT.name:
+            return ""
+        return hashlib.sha256(self.name.encode()).hexdigest()[:24]
 
 
 DEFAULT_TENANT = Tenant("default")

@@ -1,0 +1,87 @@
+"""The tenants that the router knows now."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+
+from indexer.keys.identity import Salt, read_salt
+from router.core.errors import BadInput
+from router.tenants.salts import MIXED_PREFIX, mixed
+from router.tenants.spec import TenantSpec
+from router.tenants.tenant import DEFAULT_TENANT, MAX_NAME_LENGTH, Tenant
+
+_MAX_KEPT_SALTS = 100_000
+
+
+def key_digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()  # Comparing digests reveals not even a key's length.
+
+
+class TenantDirectory:
+    """Owns the list of tenants: whose a key or a name is, and which salts are taken.
+
+    `has_keys`, `is_shared` and `has_isolated` never turn false again. Taking a tenant off the list
+    must not open the router, nor what that tenant has left in the workers.
+    """
+
+    def __init__(self, specs: Sequence[TenantSpec] = (), header: str | None = None) -> None:
+        self.header = header.lower().encode() if header else None
+        """The header in which a trusted gateway names the tenant."""
+        self.has_keys = False
+        self.is_shared = header is not None
+        """Whether a request may be of another tenant than `default`."""
+        self.has_isolated = False
+        self.error: str | None = None
+        """Why the tenants file was not taken."""
+        self.on_change: Callable[[Iterable[Tenant]], None] = lambda tenants: None
+        self._taken_salts: dict[Salt, None] = {}
+        self.replace(specs)
+
+    def replace(self, specs: Sequence[TenantSpec]) -> None:
+        listed = {spec.name: spec.as_tenant() for spec in specs}
+        self.default = listed.setdefault(DEFAULT_TENANT.name, DEFAULT_TENANT)
+        self.listed = listed
+        self._by_key = {
+            key_digest(key.get_secret_value().encode()): listed[spec.name]
+            for spec in specs
+            for key in spec.keys
+        }
+        for salt in (read_salt(t.cache_salt) for t in listed.values() if t.cache_salt):
+            self._taken_salts.pop(salt, None)
+            self._taken_salts[salt] = None
+        while len(self._taken_salts) > max(_MAX_KEPT_SALTS, len(listed)):
+            del self._taken_salts[next(iter(self._taken_salts))]
+        self.has_keys |= bool(self._by_key)
+        self.is_shared |= len(listed) > 1
+        self.has_isolated = bool(self._taken_salts)
+        self.on_change(listed.values())
+
+    def with_key(self, digests: Iterable[bytes]) -> Tenant | None:
+        return next((self._by_key[digest] for digest in digests if digest in self._by_key), None)
+
+    def named(self, values: Sequence[bytes]) -> Tenant:
+        """The tenant that a trusted gateway names, from each value of its header."""
+        if len(values) > 1:
+            raise BadInput(
+                "bad_tenant",
+                "The tenant's header comes twice. The gateway must set it, not add it.",
+            )
+        name = values[0].decode(errors="backslashreplace").strip() if values else ""
+        if len(name) > MAX_NAME_LENGTH:
+            raise BadInput(
+                "bad_tenant", f"A tenant's name has at most {MAX_NAME_LENGTH} characters."
+            )
+        if not name:
+            return self.default
+        return self.listed.get(name) or Tenant(name, is_listed=False)
+
+    def salt_for(self, tenant: Tenant, given: object) -> str | None:
+        """The salt that must replace the client's own, or None if the client's may stand."""
+        if not self.has_isolated:
+            return None
+        if not isinstance(given, str | None):  # SGLang would read a list of salts.
+            raise BadInput("bad_field", "`cache_salt` must be a string.")
+        if tenant.cache_salt:
+            return mixed(tenant.cache_salt, given) if given else tenant.cache_salt
+        if given and (MIXED_PREFIX in given or read_salt(given) in self._taken_salts):
+            return mixed("", given)
+        return None

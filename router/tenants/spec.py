@@ -1,0 +1,74 @@
+"""A tenant as an operator writes it down."""
+
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    field_validator,
+)
+
+from router.config.options import header_safe
+from router.tenants.salts import namespace_of
+from router.tenants.tenant import MAX_NAME_LENGTH, OTHER_LABEL, Tenant
+
+
+class TenantSpec(BaseModel):
+    """One entry of the `tenants` list."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, hide_input_in_errors=True, str_strip_whitespace=True
+    )
+
+    name: str = Field(min_length=1, max_length=MAX_NAME_LENGTH)
+    keys: list[Annotated[SecretStr, BeforeValidator(header_safe)]] = []
+    weight: float = Field(1.0, ge=0.001, le=1_000_000)
+    priority: int = 0
+    max_requests: int | None = Field(None, ge=0)
+    cache_salt: SecretStr | None = None
+
+    @field_validator("name")
+    @classmethod
+    def _fits_a_label(cls, name: str) -> str:
+        if name == OTHER_LABEL:
+            raise ValueError(f"`{name}` stands for the unlisted tenants; choose another name")
+        if not name.isprintable():
+            raise ValueError("it holds an invisible character; type it again")
+        return name
+
+    @field_validator("keys", mode="before")
+    @classmethod
+    def _one_or_many(cls, keys: Any) -> Any:
+        return [keys] if isinstance(keys, str) else keys or []
+
+    @field_validator("cache_salt", mode="before")
+    @classmethod
+    def _not_blank(cls, salt: Any) -> Any:
+        """A template that lost its value must not end the tenant's isolation unnoticed."""
+        if salt is None or (isinstance(salt, str) and not salt.strip()):
+            raise ValueError("it is empty; give a secret, or leave the field out")
+        return salt
+
+    def as_tenant(self) -> Tenant:
+        salt = namespace_of(self.cache_salt.get_secret_value()) if self.cache_salt else None
+        return Tenant(self.name, self.weight, self.priority, self.max_requests, salt)
+
+
+def _without_twins(specs: list[TenantSpec]) -> list[TenantSpec]:
+    names = set()
+    owners: dict[SecretStr, str] = {}
+    for spec in specs:
+        if spec.name in names:
+            raise ValueError(f"two tenants are both called {spec.name!r}")
+        names.add(spec.name)
+        for key in spec.keys:
+            if owners.setdefault(key, spec.name) != spec.name:
+                raise ValueError(f"{owners[key]!r} and {spec.name!r} have a key in common")
+    return specs
+
+
+TenantSpecs = Annotated[list[TenantSpec], AfterValidator(_without_twins)]

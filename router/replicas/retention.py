@@ -39,7 +39,8 @@ class LogRetention:
         while self._trims and self._trims[0][0] <= now:
             _, identity, stamp = self._trims.popleft()
             await self._log.trim(identity, stamp)
-        needs_room = self._link.full_at > self._made_room_at
+        # The batches that filled Redis are too young to trim until a moment later.
+        needs_room = self._link.full_at + _UNREAD_SECONDS > self._made_room_at
         unclaimed = set(logged) - {worker.identity for worker in workers}
         await self._delete_unclaimed(unclaimed, needs_room, now)
         if needs_room:

@@ -19,15 +19,19 @@ from router.core.errors import BadInput
 from router.fleet.fleet import Fleet
 from router.fleet.model import Model
 from router.policy.decision import Decision, Question
-from router.prompts.body import CHAT, COMPLETIONS, Asked, BodyParser, confirm_in_pools
-from router.prompts.fields import bad_json, decode_body
+from router.prompts.apis import QUESTION_APIS, Api, api_told_from
+from router.prompts.body import Asked, BodyParser, confirm_in_pools
+from router.prompts.fields import DecodedBody, bad_json, decode_body
 from router.prompts.request import Identity, Prompts, Token
+from router.prompts.text import ApiName
 from router.scheduling.scheduler import Scheduler
 from router.scheduling.submission import Submission
 from router.telemetry.history import candidates_of
 from router.telemetry.recorder import Recorder
 
 _Count = Annotated[int, Meta(ge=0, le=MAX_TOKEN)]
+_Exact = Annotated[bool, Meta(description="False if the tokens are an estimate.")]
+_PROMPT_FIELD = {"completions": "prompt", "responses": "input"}
 
 
 class MediaItem(Struct, gc=False):
@@ -39,15 +43,17 @@ class MediaItem(Struct, gc=False):
 
 
 class OverlapQuestion(Struct, gc=False):
-    """Give one of `token_ids`, `prompt`, `messages` and `block_hashes`.
+    """Give one of `token_ids`, `prompt`, `messages`, `input` and `block_hashes`.
 
-    With `messages`, a chat's other fields, such as `tools`, count too.
+    A whole body of any proxied API is a question. `api` names it, or else it is told from the body.
     """
 
     model: str
     token_ids: list[Token] | None = None
     prompt: Annotated[str, Meta(title="Text")] | list[Token] | None = None
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1)] | None = None
+    input: str | list[dict[str, Any]] | None = None
+    api: ApiName | None = None
     block_hashes: list[Annotated[int, Meta(description="Dynamo's local hashes.")]] | None = None
     block_size: Annotated[int, Meta(ge=1, le=2**20)] | None = None
     lora_name: str | None = None
@@ -77,6 +83,7 @@ class RouteAnswer(Struct, omit_defaults=True, gc=False):
     prefill_dp_rank: int | None = None
     candidates: list[dict[str, Any]] | None = None
     prefill_candidates: list[dict[str, Any]] | None = None
+    exact: _Exact = True
 
 
 class WorkerOverlap(Struct, omit_defaults=True, gc=False):
@@ -89,7 +96,7 @@ class WorkerOverlap(Struct, omit_defaults=True, gc=False):
 class OverlapAnswer(Struct, omit_defaults=True, gc=False):
     prompt_tokens: int
     workers: dict[str, WorkerOverlap]
-    exact: Annotated[bool, Meta(description="False if the text could not be tokenized.")] = True
+    exact: _Exact = True
 
 
 _questions = msgspec.json.Decoder(RouteQuestion)
@@ -190,10 +197,12 @@ class Questions:
         if asked.explain:
             self._access.check(scope, "admin")
         forms = (tokens, asked.token_ids, asked.prompt, asked.messages, asked.block_hashes)
-        if forms.count(None) != len(forms) - 1:
+        given = len(forms) - forms.count(None)
+        if given != 1 and (given or asked.input is None):
             raise BadInput(
                 "bad_prompt",
-                "Give exactly one of `token_ids`, `prompt`, `messages` and `block_hashes`.",
+                "Give exactly one of `token_ids`, `prompt`, `messages`, `input` "
+                "and `block_hashes`.",
             )
 
     def _identify(self, asked: RouteQuestion) -> tuple[Model, Identity]:
@@ -207,9 +216,9 @@ class Questions:
         except DECODE_ERRORS as error:
             raise bad_json(error) from None
         self._check(call.scope, asked, body.tokens)
-        if asked.prompt is not None or asked.messages is not None:
+        if body.tokens is None and asked.token_ids is None and asked.block_hashes is None:
             extras = Asked(route, asked.lora_name, _media_of(asked), is_traffic=not asked.explain)
-            request = await self._parser.read(CHAT if asked.messages else COMPLETIONS, body, extras)
+            request = await self._parser.read(_api_of(asked, body), body, extras)
             return asked, request.question
         model, identity = self._identify(asked)
         if asked.block_hashes is not None:
@@ -245,6 +254,15 @@ def checked_hashes(hashes: list[int]) -> bytes:
     return pack_hashes(hashes)
 
 
+def _api_of(asked: RouteQuestion, body: DecodedBody) -> Api:
+    if asked.api is None:
+        return api_told_from(body.fields)
+    field = _PROMPT_FIELD.get(asked.api, "messages")
+    if body.fields.get(field) is None and not body.is_skimmed:
+        raise BadInput("bad_prompt", f"A body of the {asked.api} API needs `{field}`.")
+    return QUESTION_APIS[asked.api]
+
+
 def _media_of(asked: RouteQuestion) -> list[Media]:
     return [Media(item.id, item.offset, item.length) for item in asked.media or ()]
 
@@ -266,6 +284,7 @@ def _answer_of(decision: Decision) -> RouteAnswer:
         decision.context.prompt.length,
         (leg or decision).overlap_tokens,
         decision.reason,
+        exact=decision.context.prompt.exact,
     )
     if leg:
         answer.prefill, answer.prefill_url = leg.target.worker.id, leg.target.worker.spec.url

@@ -1,8 +1,9 @@
 """Asks an engine what it serves and where it publishes."""
 
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta, Struct
 
 from indexer.ingest.follower import Source
@@ -23,6 +24,10 @@ class Facts:
     sources: list[Source] = field(default_factory=list)
     block_size: int | None = None
     capacity_tokens: int | None = None
+    parses_reasoning: bool = True
+    """False for an SGLang with no reasoning parser, which drops thinking blocks from a prompt."""
+    cards: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False)
+    """What the engine's own model list says of each name."""
 
 
 class _ModelCard(Struct):
@@ -33,7 +38,7 @@ class _ModelCard(Struct):
 
 
 class _ModelList(Struct):
-    data: Annotated[list[_ModelCard], Meta(max_length=_MAX_NAMES)]
+    data: Annotated[list[dict[str, Any]], Meta(max_length=_MAX_NAMES)]
 
 
 class _VllmSource(Struct):
@@ -56,6 +61,7 @@ class _SglangInfo(Struct):
     tokenizer_path: str | None = None
     model_path: str | None = None
     max_total_num_tokens: int | None = None
+    reasoning_parser: str | None = None
 
 
 async def probe(client: WorkerClient, spec: WorkerSpec) -> Facts:
@@ -81,7 +87,12 @@ async def probe(client: WorkerClient, spec: WorkerSpec) -> Facts:
     return facts
 
 
-def _read_models(facts: Facts, cards: list[_ModelCard]) -> None:
+def _read_models(facts: Facts, listed: list[dict[str, Any]]) -> None:
+    try:
+        cards = msgspec.convert(listed, list[_ModelCard])
+    except msgspec.ValidationError:
+        raise CallFailed("/v1/models did not answer as an LLM server does", 200) from None
+    facts.cards = {card["id"]: card for card in listed}
     bases = [card for card in cards if not card.parent]
     facts.names = [card.id for card in bases]
     facts.adapters = [card.id for card in cards if card.parent]
@@ -105,6 +116,7 @@ async def _ask_sglang(client: WorkerClient, host: str, facts: Facts) -> bool:
     info = await client.json("/server_info", _SglangInfo)
     facts.tokenizer = info.tokenizer_path or info.model_path or facts.tokenizer
     facts.capacity_tokens = info.max_total_num_tokens
+    facts.parses_reasoning = bool(info.reasoning_parser)
     events = info.kv_events
     if events and events.publisher == "zmq":
         facts.block_size = events.block_size

@@ -1,6 +1,6 @@
 """The one body parser: from any API's body to its model, adapter, salt, prompt and flags."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,33 +9,16 @@ from router.core.errors import BadInput
 from router.fleet.fleet import Fleet
 from router.fleet.model import Model
 from router.policy.decision import Question
-from router.prompts import dialects
+from router.prompts.apis import APIS as APIS
+from router.prompts.apis import CHAT as CHAT
+from router.prompts.apis import COMPLETIONS as COMPLETIONS
+from router.prompts.apis import RESPONSES
+from router.prompts.apis import Api as Api
 from router.prompts.fields import DecodedBody, decode_body
 from router.prompts.request import Identity, Prompts
-from router.prompts.text import Json, Text
+from router.prompts.text import Json, Text, as_bytes
 from router.responses.homes import ResponseHomes
 from router.tenants.tenant import Tenant
-
-
-class Api(NamedTuple):
-    """One of the APIs whose bodies the router reads."""
-
-    name: str
-    rewrite: Callable[[Json], Json] | None = None
-    """How its bodies become a chat or a completion, if they are not one."""
-    first_token_mark: bytes = b""
-    """Bytes that first appear with a token. Some streams open before the prefill has ended."""
-
-
-CHAT = Api("chat")
-COMPLETIONS = Api("completions")
-APIS = {
-    "/v1/chat/completions": CHAT,
-    "/v1/completions": COMPLETIONS,
-    "/v1/responses": Api("responses", dialects.from_responses, b".delta"),
-    "/v1/messages": Api("messages", dialects.from_messages, b"_delta"),
-    "/v1/embeddings": Api("embeddings", dialects.from_embeddings),
-}
 
 
 @dataclass(slots=True)
@@ -65,6 +48,7 @@ class Asked(NamedTuple):
 
 
 _PLAIN = Identity()
+_POOLING_FIELDS = ("prompt", "query", "text_1", "input", "messages", "documents", "text_2")
 
 
 class BodyParser:
@@ -87,15 +71,8 @@ class BodyParser:
         model, identity = self.identify(
             fields.get("model"), fields.get("cache_salt"), asked.lora_name, asked.media
         )
-        if api is COMPLETIONS:
-            fields.pop("messages", None)
-        text = Text(
-            api.rewrite(fields) if api.rewrite and not body.is_skimmed else fields,
-            body.size_bytes,
-            exact=not api.rewrite,
-            tokenizable=body.is_plain_json,
-            is_traffic=asked.is_traffic,
-        )
+        text = _text_of(api, body)
+        text.is_traffic = asked.is_traffic
         prompt, reading = await self._prompts.of_text(
             asked.route, model, text, identity, body.tokens
         )
@@ -105,14 +82,14 @@ class BodyParser:
             model.name,
             prompt,
             bound_to=self._homes.worker_of(previous) if isinstance(previous, str) else None,
-            may_split=not api.rewrite and body.is_plain_json,
+            may_split=api in (CHAT, COMPLETIONS) and body.is_plain_json,
         )
         return ParsedRequest(
             api,
             question,
             streams=fields.get("stream") is True,
-            is_comparable=not body.is_skimmed and _is_comparable(fields),
-            local_text=text if reading.source == "local" and text.exact else None,
+            is_comparable=api.reads_as != "json" and not body.is_skimmed and _is_comparable(fields),
+            local_text=text if reading.source == "local" and reading.exact else None,
         )
 
     def identify(
@@ -135,6 +112,24 @@ class BodyParser:
 async def confirm_in_pools(model: Model, prompt: Prompt) -> None:
     for master in model.pools:
         await master.confirm(prompt)
+
+
+def _text_of(api: Api, body: DecodedBody) -> Text:
+    fields, size, is_plain_json = body.fields, body.size_bytes, body.is_plain_json
+    if api.reads_as == "json":
+        words = b"".join(as_bytes(fields.get(name)) for name in _POOLING_FIELDS)
+        return Text({"prompt": words.decode()}, size, exact=False, tokenizable=False)
+    if body.is_skimmed:
+        return Text(fields, size, tokenizable=False, api="completions")
+    if api.reads_as == "embeddings":  # A pooling model may not use its cache as generation does.
+        inputs = fields if fields.get("messages") else {"prompt": fields.get("input")}
+        return Text(inputs, size, exact=False, tokenizable=is_plain_json)
+    assert api.reads_as != "form"
+    if api is COMPLETIONS:
+        fields.pop("messages", None)
+    # Only the engine has the history behind a previous response.
+    is_whole = not (api is RESPONSES and fields.get("previous_response_id"))
+    return Text(fields, size, is_whole, is_plain_json and is_whole, api=api.reads_as)
 
 
 def _is_comparable(fields: Json) -> bool:

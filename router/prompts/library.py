@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from router.core.tasks import in_daemon_thread
+from router.prompts.rendering.rules import RenderingRules
+from router.prompts.segment_cache import SegmentCache
 from router.prompts.text import Text
 
 if TYPE_CHECKING:
@@ -16,49 +18,65 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _MAX_TOKENIZERS = 64
-_RETRY_SECONDS = 300.0
+_FIRST_RETRY_SECONDS = 2.0
+_LONGEST_RETRY_SECONDS = 60.0
 _INLINE_SECONDS = 0.003
 _INLINE_BYTES = 128 << 10
-_OVERHEAD_BYTES = 2048  # what an empty request costs, in bytes of text
+_OVERHEAD_BYTES = 2048  # an empty request costs as much as this many bytes of text
 _MAX_QUEUED = 64
 
 
 class TokenizerSlot:
-    """One tokenizer: loading, loaded, or failed."""
+    """One tokenizer, which is loaded again until all of its files have been read."""
 
-    def __init__(self, name: str, library: "Library") -> None:
-        self.name, self._library = name, library
+    def __init__(self, name: str, library: "TokenizerLibrary") -> None:
+        self.name = name
+        self._library = library
         self.tokenizer: LocalTokenizer | None = None
         self.error: str | None = None
         self.started_at = time.monotonic()
-        self.loading = asyncio.create_task(self._load())
         self._seconds_per_byte: float | None = None
+        self._retry_at: float | None = None
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+        self.loading = asyncio.create_task(self._load())
+        """The first attempt. No request waits for a later one."""
+        self._attempt = self.loading
 
-    async def encode(self, text: Text, seconds: float) -> bytes | None:
+    def retry_if_due(self, now: float) -> None:
+        if self._retry_at is not None and now >= self._retry_at:
+            self._retry_at = None
+            self._attempt = asyncio.create_task(self._load())
+
+    def close(self) -> None:
+        self._attempt.cancel()
+
+    async def encode(self, text: Text, rules: RenderingRules, seconds: float) -> bytes | None:
         """None if it cannot be done, or not in time."""
         if self.tokenizer is None or not self.tokenizer.can_encode(text):
             return None
         rate, size = self._seconds_per_byte, text.size_bytes + _OVERHEAD_BYTES
         # A thread costs more than most prompts do, so it is kept for those that could stall.
         if rate is not None and size < _INLINE_BYTES and rate * size < _INLINE_SECONDS:
-            return self._encode(self.tokenizer, text)
+            return self._encode(self.tokenizer, text, rules)
         library = self._library
-        if not library.places:
+        if library.queued >= _MAX_QUEUED:
             return None
-        library.places -= 1
+        library.queued += 1
         try:
             async with asyncio.timeout(seconds):
-                job = library.threads.submit(self._encode, self.tokenizer, text)
+                job = library.threads.submit(self._encode, self.tokenizer, text, rules)
                 return await asyncio.wrap_future(job)
         except TimeoutError:
             return None
         finally:
-            library.places += 1
+            library.queued -= 1
 
-    def _encode(self, tokenizer: "LocalTokenizer", text: Text) -> bytes | None:
+    def _encode(
+        self, tokenizer: "LocalTokenizer", text: Text, rules: RenderingRules
+    ) -> bytes | None:
         started = time.thread_time()
         try:
-            tokens = tokenizer.encode(text)
+            tokens = tokenizer.encode(text, rules)
         except Exception:  # noqa: BLE001  (a template can raise anything at a malformed chat)
             return None
         rate = (time.thread_time() - started) / (text.size_bytes + _OVERHEAD_BYTES)
@@ -66,28 +84,57 @@ class TokenizerSlot:
         return tokens
 
     async def _load(self) -> None:
-        def load() -> "LocalTokenizer":
-            from router.prompts.local import LocalTokenizer
-
-            return LocalTokenizer(self.name)
-
         try:
-            self.tokenizer = await in_daemon_thread(load)
+            self.tokenizer = await in_daemon_thread(self._read_files) or self.tokenizer
         except Exception as error:  # noqa: BLE001  (files, the hub and Jinja each have their own)
-            self.error = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
-            log.warning("Cannot load the tokenizer %s: %s", self.name, self.error)
+            self._failed((str(error).strip() or type(error).__name__).splitlines()[0][:200])
+            return
+        assert self.tokenizer is not None
+        if not self.tokenizer.unreachable:
+            self.error = None
+        elif self.tokenizer.renderers:  # it has a template, so it serves while the rest is fetched
+            self.error = None
+            self._plan_retry()
+        else:
+            self._failed("the model hub cannot be reached for its chat template")
+
+    def _read_files(self) -> "LocalTokenizer | None":
+        """None if the hub still withholds the same files, so that loading again is no use."""
+        from router.prompts.files import ModelFiles
+        from router.prompts.local import LocalTokenizer
+
+        if self.tokenizer:
+            files = ModelFiles(self.name)
+            for file in self.tokenizer.unreachable:
+                files.find(file)
+            if files.unreachable == self.tokenizer.unreachable:
+                return None
+        return LocalTokenizer(self.name, self._library.cache)
+
+    def _failed(self, error: str) -> None:
+        if error != self.error:
+            log.warning("Cannot load the tokenizer %s: %s", self.name, error)
+        self.error = error
+        self._plan_retry()
+
+    def _plan_retry(self) -> None:
+        self._retry_at = time.monotonic() + self._retry_seconds
+        self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
 
 
-class Library:
-    def __init__(self) -> None:
+class TokenizerLibrary:
+    """Owns the local tokenizers, and the threads and the token cache that they share."""
+
+    def __init__(self, cache_bytes: int) -> None:
         self.threads = ThreadPoolExecutor(2, "tokenize")
-        self.places = _MAX_QUEUED
+        self.cache = SegmentCache(cache_bytes)
+        self.queued = 0
         self._slots: dict[str, TokenizerSlot] = {}
 
     def slot(self, name: str) -> TokenizerSlot:
         slot = self._slots.get(name)
-        if slot is None or (slot.error and time.monotonic() - slot.started_at > _RETRY_SECONDS):
-            if slot is None and len(self._slots) >= _MAX_TOKENIZERS:
+        if slot is None:
+            if len(self._slots) >= _MAX_TOKENIZERS:
                 del self._slots[next(iter(self._slots))]
             slot = self._slots[name] = TokenizerSlot(name, self)
         return slot
@@ -95,7 +142,7 @@ class Library:
     def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)
         for slot in self._slots.values():
-            slot.loading.cancel()
+            slot.close()
 
 
 def could_be_tokenizer(name: str) -> bool:

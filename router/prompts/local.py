@@ -1,94 +1,103 @@
-"""A model's tokenizer and chat templates, read from a folder or the model hub.
+"""A model's tokenizer and chat templates, run in the router's own process.
 
-Everything here blocks, and its libraries are slow to import: it is loaded in a thread.
+Everything here blocks, and its libraries are slow to import, so it is loaded in a thread.
 """
 
-import json
-from collections.abc import Callable
-from pathlib import Path
+import re
+from contextlib import suppress
 from typing import Any
 
 import tokenizers
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import RemoteEntryNotFoundError
-from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from indexer.kernel import tokens_from_dlpack
-from router.prompts.template import ChatTemplate
+from indexer.kernel.packed import TOKEN_BYTES
+from router.prompts.files import ModelFiles
+from router.prompts.rendering.common import Renderer, tool_call, tool_message
+from router.prompts.rendering.rules import SGLANG_RULES, VLLM_RULES, RenderingRules
+from router.prompts.rendering.template import ChatTemplate
+from router.prompts.segment_cache import SegmentCache
+from router.prompts.segments import SegmentEncoder
 from router.prompts.text import Json, Text
 
-_Finder = Callable[[str], Path | None]
+# The engines render these families with code of their own, whatever template they ship.
+_RENDERED_BY_CODE = re.compile(r"GptOss|gpt_oss|Deepseek(V32|V4)|KimiK3|Inkling|Ergo|Ernie5_5")
+_MISTRAL_TYPES = re.compile(r"mistral|mixtral|ministral|pixtral|voxtral")
+_PLAIN_TURN: list[Json] = [{"role": "assistant", "content": "a"}, {"role": "user", "content": "u"}]
+_TOOL_TURN: list[Json] = [
+    {"role": "assistant", "tool_calls": [tool_call("call00001", "f", {})]},
+    tool_message("call00001", "t"),
+]
 
 
 class LocalTokenizer:
-    def __init__(self, name: str) -> None:
-        find = _finder(name)
-        file = Path(name) if Path(name).is_file() else find("tokenizer.json")
-        if file is None:
-            raise FileNotFoundError("it has no tokenizer.json")
+    """Gives the tokens of a chat or a completion, by the rules of the engine that will serve it."""
+
+    def __init__(self, name: str, cache: SegmentCache | None = None) -> None:
+        files = ModelFiles(name)
         tokenizers.set_max_threads(1)  # requests are the parallelism; a pool would only spin
-        self._tokenizer = tokenizers.Tokenizer.from_file(str(file)).compile()
-        config = _read_json(find("tokenizer_config.json"))
-        special_tokens = _special_tokens(_read_json(find("special_tokens_map.json")) | config)
-        self._templates = {
+        tokenizer = tokenizers.Tokenizer.from_file(str(files.tokenizer())).compile()
+        config = files.json("tokenizer_config.json")
+        special_tokens = _special_tokens(files.json("special_tokens_map.json") | config)
+        templates = {
             use: ChatTemplate(source, special_tokens)
-            for use, source in _template_sources(find, config).items()
+            for use, source in _template_sources(files, config).items()
         }
+        self.renderers: dict[RenderingRules, Renderer] = {}
+        if "default" in templates:
+            self.renderers = {r: r.renderer(templates) for r in (VLLM_RULES, SGLANG_RULES)}
+        self.is_rendered_by_code = _is_rendered_by_code(files)
+        self.unreachable = files.unreachable
+        self._encoder = SegmentEncoder(tokenizer, cache or SegmentCache(0), self._sample())
+        self._start_token = self._encoder.encode_whole(special_tokens.get("bos_token", ""), False)
 
     def can_encode(self, text: Text) -> bool:
-        return text.kind == "completion" or "default" in self._templates
+        return text.api == "completions" or bool(self.renderers)
 
-    def encode(self, text: Text) -> bytes:
-        body, is_chat = text.body, text.kind != "completion"
-        if is_chat:
-            for_tools = self._templates.get("tool_use") if body.get("tools") else None
-            words = (for_tools or self._templates["default"]).render(body)
-        else:
-            words = body["prompt"]
-        encoding = self._tokenizer.encode(
-            words,
-            add_special_tokens=bool(body.get("add_special_tokens", not is_chat)),
-            padding=None,
-            truncation=None,
-        )
-        return tokens_from_dlpack(encoding.ids_dlpack)
+    def encode(self, text: Text, rules: RenderingRules = VLLM_RULES) -> bytes:
+        chat = text.chat
+        if text.api == "completions":
+            return self._encoder.encode(chat["prompt"], bool(chat.get("add_special_tokens", True)))
+        words, tail = self.renderers[rules].render(chat)
+        adds_special_tokens = rules is VLLM_RULES and bool(chat.get("add_special_tokens"))
+        tokens = self._encoder.encode(words, adds_special_tokens)
+        if not tail:
+            return tokens
+        more = self._encoder.encode_whole(tail, True)
+        return tokens + (more[TOKEN_BYTES:] if more[:TOKEN_BYTES] == self._start_token else more)
 
-
-def _finder(name: str) -> _Finder:
-    path = Path(name).expanduser()
-    if path.exists():
-        folder = path if path.is_dir() else path.parent
-        return lambda file: folder / file if (folder / file).is_file() else None
-    if name.startswith(("/", ".", "~")):
-        raise FileNotFoundError("there is no such folder")
-    disable_progress_bars()
-
-    def download(file: str) -> Path | None:
-        try:
-            return Path(hf_hub_download(name, file))
-        except (RemoteEntryNotFoundError, FileNotFoundError):
-            if file == "tokenizer.json":
-                raise
-            return None
-
-    return download
-
-
-def _read_json(file: Path | None) -> Json:
-    return dict(json.loads(file.read_bytes())) if file else {}
+    def _sample(self) -> str:
+        """Chats with and without tool turns, to learn which special token parts their turns."""
+        sample = ""
+        for turn in (_PLAIN_TURN, _TOOL_TURN):
+            with suppress(Exception):  # there may be no template, or one that refuses tools
+                chat = {"messages": [_PLAIN_TURN[1], *turn * 4]}
+                sample += self.renderers[VLLM_RULES].render(chat).text
+        return sample
 
 
 def _special_tokens(config: Json) -> dict[str, str]:
+    extra = config.get("extra_special_tokens")
     named = {name: value for name, value in config.items() if name.endswith("_token")}
+    named |= extra if isinstance(extra, dict) else {}
     texts = {name: v.get("content") if isinstance(v, dict) else v for name, v in named.items()}
     return {name: text for name, text in texts.items() if isinstance(text, str)}
 
 
-def _template_sources(find: _Finder, config: Json) -> dict[str, str]:
-    if file := find("chat_template.jinja"):
+def _template_sources(files: ModelFiles, config: Json) -> dict[str, str]:
+    if file := files.find("chat_template.jinja"):
         return {"default": file.read_text(encoding="utf-8")}
     given: Any = config.get("chat_template")
-    given = given or _read_json(find("chat_template.json")).get("chat_template")
+    given = given or files.json("chat_template.json").get("chat_template")
     if isinstance(given, list):
         return {entry["name"]: entry["template"] for entry in given}
     return {"default": given} if given else {}
+
+
+def _is_rendered_by_code(files: ModelFiles) -> bool:
+    config = files.json("config.json")
+    model_type = str(config.get("model_type", ""))
+    if _RENDERED_BY_CODE.search(f"{config.get('architectures')} {model_type}"):
+        return True
+    # Mistral's own format is told by its vocabulary file, or on the hub by a far smaller one.
+    if files.folder:
+        return any([*files.folder.glob("tekken.json"), *files.folder.glob("tokenizer.model.v*")])
+    return bool(_MISTRAL_TYPES.match(model_type) and files.find("params.json"))

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from indexer.keys.prompt import Media
@@ -13,40 +12,43 @@ from router.core.tasks import Tasks
 from router.fleet.fleet import Fleet
 from router.fleet.model import Model
 from router.fleet.worker import Worker
-from router.prompts.library import Library, TokenizerSlot, could_be_tokenizer
-from router.prompts.remote import RemoteTokenizer
-from router.prompts.text import Text
-from router.prompts.trust import SAMPLES, Trust
+from router.prompts.library import TokenizerLibrary, TokenizerSlot, could_be_tokenizer
+from router.prompts.model_tokens import NOTICES, ModelTokens
+from router.prompts.rendering.common import Traits
+from router.prompts.rendering.rules import MALFORMED, RenderingRules, rules_of
+from router.prompts.text import RequestKind, Text, as_bytes
 
-Source = Literal["given", "local", "worker", "text"]
+TokenSource = Literal["given", "local", "worker", "text"]
 _MAX_CHECKS = 16
 _CHECK_SECONDS = 5.0
-_NOTICE_SECONDS = 600.0
-_NOTICES = ("tokens_differ", "tokenizing_failed", "no_tokenizer", "media_unnamed")
+_WORDS = "Is the café open at 7:30?\n  Answer in a word."
+_SAMPLE_PROMPT = Text({"prompt": _WORDS}, len(_WORDS), is_traffic=False)
+_SAMPLE_CHAT = Text({"messages": [{"role": "user", "content": _WORDS}]}, 100, is_traffic=False)
+_USUAL_TRAITS = Traits()
+_UNUSUAL_TRAITS = Traits(inline_system=False, thinking_off_effort="low", reads_reasoning=False)
 
 
 class Reading(NamedTuple):
+    """A prompt's tokens, and where they came from."""
+
     tokens: bytes
-    source: Source
+    source: TokenSource
+    exact: bool = True
     media: Sequence[Media] = ()
-
-
-@dataclass(slots=True)
-class _ModelTokens:
-    tokenizer_name: str | None
-    trust: Trust = field(default_factory=Trust)
-    remote: RemoteTokenizer = field(default_factory=RemoteTokenizer)
-    first_check: asyncio.Task[None] | None = None
-    guessed_at: float = -_NOTICE_SECONDS
-    guessed_media_at: float = -_NOTICE_SECONDS
+    kind: RequestKind | None = None
+    """Set where a reply's prompt count can show whether these tokens are right."""
 
 
 class PromptReader:
+    """Owns the choice of where each prompt's tokens come from, and the checks on that choice."""
+
     def __init__(self, fleet: Fleet, options: RouterOptions) -> None:
-        self._fleet, self._options = fleet, options
-        self._library, self._checks = Library(), Tasks()
-        self._by_model: dict[str, _ModelTokens] = {}
-        self.counts: Counter[tuple[str, Source]] = Counter()
+        self._fleet = fleet
+        self._options = options
+        self._library = TokenizerLibrary(64 << 20)
+        self._checks = Tasks()
+        self._by_model: dict[str, ModelTokens] = {}
+        self.counts: Counter[tuple[str, TokenSource]] = Counter()
         """By route and source."""
 
     @property
@@ -59,34 +61,46 @@ class PromptReader:
         await self._checks.close()
 
     async def read(self, model: Model, text: Text, *, media_given: bool = False) -> Reading:
-        state, has_media = self._state(model), text.has_media
-        reading = None
-        # A template that a request brings is a program, and is never run here.
-        if text.tokenizable and not has_media and not _brings_template(text):
-            reading = await self._read_locally(model, state, text)
-        if reading is None and text.tokenizable:
-            answer = await state.remote.ask(
-                model.workers,
-                model.base,
-                text,
-                self._options.tokenize_seconds,
-                for_media=has_media and not media_given,
-            )
-            reading = answer and Reading(answer[0].tokens, "worker", answer[0].media)
-        if reading:
-            return reading._replace(tokens=text.truncated(reading.tokens))
-        if has_media and text.is_traffic:
-            state.guessed_media_at = time.monotonic()
-        elif text.tokenizable and text.exact and text.is_traffic:
-            state.guessed_at = time.monotonic()
-        return Reading(text.stand_in_tokens(), "text")
+        state = self._state(model)
+        await self._wait_for_tokenizer(model, state)
+        if text.api in ("messages", "responses"):
+            await self._convert(model, state, text)
+        has_media, reading = text.has_media, None
+        if text.tokenizable and has_media:
+            reading = await self._read_from_worker(model, state, text, for_media=not media_given)
+            if reading is None:
+                if text.is_traffic:
+                    state.guessed_media_at = time.monotonic()
+                reading = await self._read_words(model, state, text.with_media_as_words())
+        elif text.tokenizable:
+            reading = await self._read_words(model, state, text)
+            if reading is None and text.exact and text.is_traffic:
+                state.guessed_at = time.monotonic()
+        return reading or Reading(text.stand_in_tokens(), "text", exact=False)
+
+    def note_count(
+        self, worker: Worker, kind: RequestKind, source: TokenSource, ours: int, theirs: int
+    ) -> None:
+        """Set a reply's own prompt count beside the count that a reading gave."""
+        state = self._by_model.get(worker.model or "")
+        if state and worker.model and not worker.removed:
+            model = self._fleet.model(worker.model)
+            if rules_of(worker.engine.name) is _rules_for(model):
+                trust = state.trust[kind]
+                counts = trust.local if source == "local" else trust.worker
+                counts.note(ours, theirs, worker.id, time.monotonic())
+
+    def suspect(self, model: Model, text: Text) -> None:
+        """A reply counted other prompt tokens than were found for it locally."""
+        self._state(model).trust[text.kind].local.note(0, 1, model.base, time.monotonic())
 
     def worker_joined(self, worker: Worker) -> None:
         if worker.model and (worker.engine.tokenizes or self._options.tokenizer):
             model = self._fleet.model(worker.model)
             state = self._state(model)
-            if state.tokenizer_name:
-                check = self._checks.start(self._check_samples(model, state, worker))
+            state.worker_traits = None  # the newcomer may have been started with another template
+            if state.slot:
+                check = self._checks.start(self._check_samples(model, state, state.slot, worker))
                 state.first_check = state.first_check or check
 
     def has_settled(self, model: Model) -> bool:
@@ -94,97 +108,156 @@ class PromptReader:
         check = self._state(model).first_check
         return check is None or check.done()
 
-    def suspect(self, model: Model, text: Text) -> None:
-        """A reply counted other prompt tokens than were found for it locally."""
-        state = self._state(model)
-        if state.trust.suspect(time.monotonic()):
-            self._checks.start(self._check(model, state, model.workers, text))
+    def load_error(self, model: Model) -> str | None:
+        slot = self._state(model).slot
+        return f"{slot.name} cannot be loaded here: {slot.error}" if slot and slot.error else None
 
     def refresh_notices(self, now: float) -> None:
+        """Also tries again to load each tokenizer that is missing files."""
         bases = {worker.model for worker in self._fleet.workers.values()}
         self._by_model = {name: s for name, s in self._by_model.items() if name in bases}
+        for slot in (self.given_slot, *(state.slot for state in self._by_model.values())):
+            if slot:
+                slot.retry_if_due(now)
         for worker in self._fleet.workers.values():
-            for code in _NOTICES:
+            for code in NOTICES:
                 worker.notices.pop(code, None)
             if state := self._by_model.get(worker.model or ""):
-                worker.notices |= self._notices(state, worker, now)
+                worker.notices |= state.notices(worker, now)
 
-    def _state(self, model: Model) -> _ModelTokens:
+    def _state(self, model: Model) -> ModelTokens:
         state, facts = self._by_model.get(model.base), model.workers[0].facts
-        if state is None or (state.tokenizer_name is None and facts):
+        if state is None or (state.slot is None and facts):
             named = (facts and facts.tokenizer) or model.base
             name = self._options.tokenizer or (named if could_be_tokenizer(named) else None)
             if state is None or name:
-                state = self._by_model[model.base] = _ModelTokens(name)
+                slot = self._library.slot(name) if name else None
+                state = self._by_model[model.base] = ModelTokens(slot)
         return state
 
-    async def _read_locally(self, model: Model, state: _ModelTokens, text: Text) -> Reading | None:
-        if state.tokenizer_name is None:
+    async def _wait_for_tokenizer(self, model: Model, state: ModelTokens) -> None:
+        """Wait a moment for one that is loading or being checked, unless workers can stand in."""
+        slot = state.slot
+        if slot is None or (pending := state.first_check or slot.loading).done():
+            return
+        if slot.tokenizer is None and any(w.client and w.engine.tokenizes for w in model.workers):
+            return
+        if time.monotonic() - slot.started_at < _CHECK_SECONDS:
+            await asyncio.wait([pending], timeout=self._options.tokenize_seconds)
+
+    async def _convert(self, model: Model, state: ModelTokens, text: Text) -> None:
+        """Fill in the chat that the engine would make of a Messages or Responses body."""
+        convert, worker = _rules_for(model).conversions[text.api], model.workers[0]
+        try:
+            traits = _known_traits(model, state)
+            if traits is None and text.tokenizable:
+                usual, unusual = (convert(text.body, t) for t in (_USUAL_TRAITS, _UNUSUAL_TRAITS))
+                traits = await self._ask_for_traits(model, state) if usual != unusual else None
+            traits = traits or _USUAL_TRAITS
+            if worker.engine.name != "vllm":  # only vLLM's server is known to fall back to `low`
+                parses_reasoning = worker.facts is None or worker.facts.parses_reasoning
+                traits = traits._replace(
+                    thinking_off_effort="none", parses_reasoning=parses_reasoning
+                )
+            text.chat = convert(text.body, traits)
+        except MALFORMED:
+            words = text.body.get("messages") or text.body.get("input") or text.body.get("prompt")
+            text.chat = {"prompt": as_bytes(words).decode()}
+            text.tokenizable = False
+
+    async def _ask_for_traits(self, model: Model, state: ModelTokens) -> Traits | None:
+        async def search() -> None:
+            state.worker_traits = await state.remote.find_traits(_alike(model), model.base)
+
+        if state.remote.error:
             return None
-        slot, seconds = self._library.slot(state.tokenizer_name), self._options.tokenize_seconds
-        pending = state.first_check or slot.loading
-        if not pending.done():
-            has_stand_by = any(w.client and w.engine.tokenizes for w in model.workers)
-            if has_stand_by and slot.tokenizer is None:
-                return None
-            if time.monotonic() - slot.started_at < _CHECK_SECONDS:
-                await asyncio.wait([pending], timeout=seconds)
-        if not state.trust.allows(text.kind, time.monotonic()):
+        if state.traits_search is None or state.traits_search.done():
+            state.traits_search = self._checks.start(search())
+        await asyncio.wait([state.traits_search], timeout=self._options.tokenize_seconds)
+        return state.worker_traits
+
+    async def _read_words(self, model: Model, state: ModelTokens, text: Text) -> Reading | None:
+        trust, now = state.trust[text.kind], time.monotonic()
+        is_unfit = text.api != "completions" and not _has_fit_template(state, now)
+        is_unfit = is_unfit or bool(text.body.get("suffix"))
+        if is_unfit or trust.prefers_worker(now):
+            reading = await self._read_from_worker(model, state, text)
+            return reading or await self._read_locally(model, state, text, is_fit=not is_unfit)
+        reading = await self._read_locally(model, state, text, is_fit=True)
+        return reading or await self._read_from_worker(model, state, text)
+
+    async def _read_locally(
+        self, model: Model, state: ModelTokens, text: Text, *, is_fit: bool
+    ) -> Reading | None:
+        # A template that a request brings is a program, and is never run here.
+        if state.slot is None or _brings_template(text):
             return None
-        tokens = await slot.encode(text, seconds)
+        tokens = await state.slot.encode(text, _rules_for(model), self._options.tokenize_seconds)
         if tokens is None:
             return None
-        if text.exact and state.trust.is_due(text.kind) and len(self._checks) < _MAX_CHECKS:
-            self._checks.start(self._check(model, state, model.workers, text, tokens))
-        return Reading(tokens, "local")
+        tokens = text.truncated(tokens)
+        if not (text.exact and is_fit):
+            return Reading(tokens, "local", exact=False)
+        trust = state.trust[text.kind]
+        is_exact = trust.believes_local(time.monotonic())
+        if is_exact and trust.is_due() and len(self._checks) < _MAX_CHECKS:
+            self._checks.start(self._check(model.base, state, _alike(model), text, tokens))
+        return Reading(tokens, "local", is_exact, kind=text.kind)
 
-    async def _check_samples(self, model: Model, state: _ModelTokens, worker: Worker) -> None:
-        await asyncio.wait([self._library.slot(state.tokenizer_name or "").loading])
-        await asyncio.gather(*(self._check(model, state, [worker], text) for text in SAMPLES))
+    async def _read_from_worker(
+        self, model: Model, state: ModelTokens, text: Text, *, for_media: bool = False
+    ) -> Reading | None:
+        answer = await state.remote.ask(
+            _alike(model), model.base, text, self._options.tokenize_seconds, for_media=for_media
+        )
+        if answer is None:
+            return None
+        tokens, media = answer[0]
+        is_exact = text.exact and not state.trust[text.kind].worker.is_overruled(time.monotonic())
+        kind = text.kind if text.exact else None
+        return Reading(text.truncated(tokens), "worker", is_exact, media, kind)
+
+    async def _check_samples(
+        self, model: Model, state: ModelTokens, slot: TokenizerSlot, worker: Worker
+    ) -> None:
+        await asyncio.wait([slot.loading])
+        for text in (_SAMPLE_PROMPT, _SAMPLE_CHAT):
+            if text is _SAMPLE_CHAT and slot.tokenizer and slot.tokenizer.is_rendered_by_code:
+                return
+            ours = await slot.encode(text, rules_of(worker.engine.name), _CHECK_SECONDS)
+            if ours is not None:
+                await self._check(model.base, state, [worker], text, ours)
+        state.template_differs = state.trust[_SAMPLE_CHAT.kind].differs(time.monotonic())
 
     async def _check(
-        self,
-        model: Model,
-        state: _ModelTokens,
-        workers: Sequence[Worker],
-        text: Text,
-        ours: bytes | None = None,
+        self, name: str, state: ModelTokens, workers: Sequence[Worker], text: Text, ours: bytes
     ) -> None:
-        if ours is None and state.tokenizer_name:
-            ours = await self._library.slot(state.tokenizer_name).encode(text, _CHECK_SECONDS)
-        if ours is None:
-            return
-        answer = await state.remote.ask(workers, model.base, text, _CHECK_SECONDS, for_media=False)
-        if answer:
-            theirs, worker = text.truncated(answer[0].tokens), answer[1]
-            state.trust.compare(
-                text.kind, text.truncated(ours), theirs, worker.id, time.monotonic()
-            )
+        if answer := await state.remote.ask(workers, name, text, _CHECK_SECONDS, for_media=False):
+            theirs = text.truncated(answer[0].tokens)
+            state.trust[text.kind].compare(ours, theirs, answer[1].id, time.monotonic())
 
-    def _notices(self, state: _ModelTokens, worker: Worker, now: float) -> dict[str, str]:
-        notices = {}
-        for until, what in state.trust.differences.values():
-            if now < until:
-                notices["tokens_differ"] = (
-                    f"{what}, so workers are asked for each such prompt. Set --tokenizer to a "
-                    "folder with the engine's own tokenizer and chat template."
-                )
-        if state.remote.error:
-            notices["tokenizing_failed"] = (
-                f"Asking for tokens failed ({state.remote.error}). Check the engine's load, "
-                "raise tokenize_seconds, or set --tokenizer."
-            )
-        elif worker.engine.events_fix and now - state.guessed_at < _NOTICE_SECONDS:
-            notices["no_tokenizer"] = (
-                "Some prompts could not be tokenized, and were routed by their text alone. "
-                "Set --tokenizer to the model's hub name or folder."
-            )
-        if now - state.guessed_media_at < _NOTICE_SECONDS and state.remote.lacks_render(worker):
-            notices["media_unnamed"] = (
-                "It does not name images, so chats with them are routed by their text alone. "
-                "Start vLLM with --enable-scale-out."
-            )
-        return notices
+
+def _rules_for(model: Model) -> RenderingRules:
+    return rules_of(model.workers[0].engine.name)
+
+
+def _alike(model: Model) -> list[Worker]:
+    """Where engines are mixed, a model's prompts are rendered as its first worker would."""
+    rules = _rules_for(model)
+    return [worker for worker in model.workers if rules_of(worker.engine.name) is rules]
+
+
+def _has_fit_template(state: ModelTokens, now: float) -> bool:
+    tokenizer = state.slot and state.slot.tokenizer
+    if not tokenizer or not tokenizer.renderers or tokenizer.is_rendered_by_code:
+        return False
+    return not state.has_wrong_template(now)
+
+
+def _known_traits(model: Model, state: ModelTokens) -> Traits | None:
+    if state.slot and state.slot.tokenizer and _has_fit_template(state, time.monotonic()):
+        return state.slot.tokenizer.renderers[_rules_for(model)].traits
+    return state.worker_traits
 
 
 def _brings_template(text: Text) -> bool:

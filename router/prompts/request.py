@@ -14,7 +14,7 @@ from router.prompts.reader import PromptReader, Reading
 from router.prompts.text import Text, objects_in
 
 Token = Annotated[int, Meta(ge=0, le=MAX_TOKEN)]
-_MEDIA_COVERAGE = 4  # items may overlap a little; more would only burn the event loop
+_MEDIA_COVERAGE = 4  # Items may overlap a little. Many overlaps would stall the event loop.
 
 
 class Identity(NamedTuple):
@@ -26,8 +26,11 @@ class Identity(NamedTuple):
 
 
 class Prompts:
+    """Builds prompts from tokens or from text, and refuses those that are too large."""
+
     def __init__(self, reader: PromptReader, max_tokens: int) -> None:
-        self.reader, self._max_tokens = reader, max_tokens
+        self.reader = reader
+        self._max_tokens = max_tokens
 
     def of_tokens(self, tokens: bytes, identity: Identity, *, exact: bool = True) -> Prompt:
         length = len(tokens) // TOKEN_BYTES
@@ -49,18 +52,18 @@ class Prompts:
         self, route: str, model: Model, text: Text, identity: Identity, tokens: bytes | None = None
     ) -> tuple[Prompt, Reading]:
         """`tokens` are those already cut out of the body's `prompt`."""
-        if tokens is None and text.kind == "completion":
+        if tokens is None and text.api == "completions":
             tokens = _settle_prompt(text)
-        elif tokens is None and not objects_in(text.body["messages"]):
+        elif text.api == "chat" and not objects_in(text.body["messages"]):
             text.tokenizable = False
         if tokens is None:
             reading = await self.reader.read(model, text, media_given=bool(identity.media))
         else:
-            reading = Reading(text.truncated(tokens), "given")
+            reading = Reading(text.truncated(tokens), "given", text.exact)
         self.reader.counts[route, reading.source] += 1
         is_real = reading.source != "text"
         identity = identity._replace(media=(identity.media or reading.media) if is_real else ())
-        return self.of_tokens(reading.tokens, identity, exact=text.exact and is_real), reading
+        return self.of_tokens(reading.tokens, identity, exact=reading.exact), reading
 
 
 def _settle_prompt(text: Text) -> bytes | None:
@@ -68,7 +71,7 @@ def _settle_prompt(text: Text) -> bytes | None:
     prompt = text.body.get("prompt")
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
         prompt = prompt[0]
-        text.body = text.body | {"prompt": prompt}
+        text.body = text.chat = text.body | {"prompt": prompt}
     if isinstance(prompt, str):
         return None
     try:

@@ -1,7 +1,7 @@
 """A request's words before they are tokens, whichever API they came by."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -9,36 +9,70 @@ from indexer.kernel import xxh3
 from indexer.kernel.packed import TOKEN_BYTES
 
 Json = dict[str, Any]
-Kind = Literal["completion", "chat", "tools"]
+ApiName = Literal["chat", "completions", "messages", "responses"]
 TEXT_PARTS = frozenset(["text", "input_text", "output_text", "refusal", "thinking"])
+# Claude Code opens its system prompt with this line, which differs in every request.
+BILLING_LINE = "x-anthropic-billing-header"
 _MAX_STAND_IN_BYTES = 1 << 20
+
+
+class RequestKind(NamedTuple):
+    """Requests of one kind are rendered by the same rules, and so are trusted together."""
+
+    api: ApiName
+    has_tools: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.api} requests with tools" if self.has_tools else f"{self.api} requests"
 
 
 @dataclass(slots=True)
 class Text:
+    """A request's body, with what is needed to find its tokens."""
+
     body: Json
-    """As /v1/chat/completions or /v1/completions takes it."""
+    """As the client sent it."""
     size_bytes: int
     exact: bool = True
-    """False where the body is our rewriting of another API's, so the engine's tokens may differ."""
+    """False where the body does not hold the engine's whole prompt, as with a stored history."""
     tokenizable: bool = True
     is_traffic: bool = True
     """False for an operator's `explain`, which must raise no problem."""
+    api: ApiName = "chat"
+    """A chat without `messages` is taken for a completion."""
+    chat: Json = field(init=False)
+    """The body as a chat or a completion. The reader fills it in for the other APIs."""
+
+    def __post_init__(self) -> None:
+        self.chat = self.body
+        if self.api == "chat" and self.body.get("messages") is None:
+            self.api = "completions"
 
     @property
-    def kind(self) -> Kind:
-        if self.body.get("messages") is None:
-            return "completion"
-        return "tools" if self.body.get("tools") else "chat"
+    def kind(self) -> RequestKind:
+        return RequestKind(self.api, self.api != "completions" and bool(self.body.get("tools")))
 
     @property
     def has_media(self) -> bool:
-        return any(
-            isinstance(part, dict) and not is_text_part(part)
-            for message in objects_in(self.body.get("messages"))
-            if isinstance(content := message.get("content"), list)
-            for part in content
-        )
+        messages = self.chat.get("messages")
+        for message in messages if isinstance(messages, list) else ():
+            content = message.get("content") if type(message) is dict else None
+            if type(content) is list and any(map(_is_media, content)):
+                return True
+        return False
+
+    def with_media_as_words(self) -> "Text":
+        """The same chat with a digest in place of each image, so that it can be tokenized.
+
+        Its tokens are the engine's up to the first image, and tell images apart after that.
+        """
+        messages = [
+            message | {"content": [_as_words(part) for part in message["content"]]}
+            if isinstance(message.get("content"), list)
+            else message
+            for message in objects_in(self.chat["messages"])
+        ]
+        return Text(self.chat | {"messages": messages}, self.size_bytes, False, is_traffic=False)
 
     def truncated(self, tokens: bytes) -> bytes:
         kept = self.body.get("truncate_prompt_tokens")
@@ -49,12 +83,8 @@ class Text:
 
     def stand_in_tokens(self) -> bytes:
         """Four bytes of text as one token: about the true count, and equal where prefixes are."""
-        pieces = [_as_bytes(self.body.get(name)) for name in ("tools", "prompt")]
-        for message in objects_in(self.body.get("messages")):
-            content = message.get("content")
-            pieces += [b"\n", _as_bytes(message.get("role")), b":"]
-            pieces += map(_part_bytes, content if isinstance(content, list) else [content])
-            pieces.append(_as_bytes(message.get("tool_calls")))
+        pieces = [as_bytes(self.chat.get(name)) for name in ("tools", "prompt")]
+        pieces += map(message_bytes, objects_in(self.chat.get("messages")))
         joined = b"".join(pieces)[:_MAX_STAND_IN_BYTES]
         return joined + bytes(-len(joined) % TOKEN_BYTES)
 
@@ -63,24 +93,23 @@ def objects_in(value: object) -> list[Json]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
-def is_text_part(part: Json) -> bool:
-    kind = part.get("type")
-    return isinstance(kind, str) and kind in TEXT_PARTS
-
-
 def text_of(part: Json) -> object:
     return part.get(part["type"] if part["type"] in ("refusal", "thinking") else "text")
 
 
-def _part_bytes(part: object) -> bytes:
-    if not isinstance(part, dict):
-        return _as_bytes(part)
-    if is_text_part(part):
-        return _as_bytes(text_of(part))
-    return b"%016x" % xxh3(_as_bytes(part))  # an image's bytes say nothing of its token count
+def message_bytes(message: Json) -> bytes:
+    """A chat message's words, without the marks that clients change from turn to turn."""
+    content = message.get("content")
+    parts = [_part_bytes(part) for part in (content if isinstance(content, list) else [content])]
+    if message.get("role") == "system":
+        mark = BILLING_LINE.encode()
+        parts = [part.partition(b"\n")[2] if part.startswith(mark) else part for part in parts]
+    thought = as_bytes(message.get("reasoning") or message.get("reasoning_content"))
+    calls = as_bytes(message.get("tool_calls"))
+    return b"".join([b"\n", as_bytes(message.get("role")), b":", thought, *parts, calls])
 
 
-def _as_bytes(value: object) -> bytes:
+def as_bytes(value: object) -> bytes:
     if not value:
         return b""
     if isinstance(value, str):
@@ -89,3 +118,22 @@ def _as_bytes(value: object) -> bytes:
         return msgspec.json.encode(value)
     except (UnicodeError, RecursionError):
         return b""
+
+
+def _is_media(part: object) -> bool:
+    if not isinstance(part, dict):
+        return False
+    kind = part.get("type")
+    return not (isinstance(kind, str) and (kind in TEXT_PARTS or kind == "tool_reference"))
+
+
+def _as_words(part: object) -> object:
+    return {"type": "text", "text": _part_bytes(part).decode()} if _is_media(part) else part
+
+
+def _part_bytes(part: object) -> bytes:
+    if not isinstance(part, dict):
+        return as_bytes(part)
+    if _is_media(part):  # an image's size in bytes says nothing of its size in tokens
+        return b"%016x" % xxh3(as_bytes({k: v for k, v in part.items() if k != "cache_control"}))
+    return as_bytes(text_of(part) or part.get("name"))

@@ -1,21 +1,20 @@
-"""Whether a model's local tokens can be taken for the engine's, by kind of request."""
+"""Whose tokens can be taken for the engine's, for one model and one kind of request.
 
-from collections import Counter
+There are three witnesses. Local tokens are sampled against a worker's. The prompt count in a
+reply comes from the serving code itself, and so overrules both.
+"""
+
+from collections import deque
 from itertools import compress, count
 from operator import ne
 
 from indexer.kernel.packed import TOKEN_BYTES, tokens_in
-from router.prompts.text import Kind, Text
 
 DISTRUST_SECONDS = 600.0
 _FIRST_CHECKED = 3
 _ONE_IN = 100
-_SUSPICION_SECONDS = 10.0
-_WORDS = "Is the café open at 7:30?\n  Answer in a word."
-SAMPLES = (
-    Text({"prompt": _WORDS}, len(_WORDS)),
-    Text({"messages": [{"role": "user", "content": _WORDS}]}, len(_WORDS)),
-)
+_RECENT_REPLIES = 16
+_WRONG_SHARE = 0.25
 
 
 def first_difference(ours: bytes, theirs: bytes) -> int | None:
@@ -25,34 +24,76 @@ def first_difference(ours: bytes, theirs: bytes) -> int | None:
     return next(differing, min(len(ours), len(theirs)) // TOKEN_BYTES)
 
 
-class Trust:
+class ReplyCounts:
+    """How one source's token counts have compared with those in recent replies."""
+
     def __init__(self) -> None:
-        self.differences: dict[Kind, tuple[float, str]] = {}
-        self._uses: Counter[Kind] = Counter()
-        self._suspected_at = -_SUSPICION_SECONDS
+        self.last_miscount = ""
+        self._miscounts: deque[bool] = deque(maxlen=_RECENT_REPLIES)
+        self._doubted_until = 0.0
 
-    def allows(self, kind: Kind, now: float) -> bool:
-        if not self.differences:
-            return True
-        for expired in [k for k, (until, _) in self.differences.items() if until <= now]:
-            del self.differences[expired], self._uses[expired]
-        is_within_chat = kind == "tools" and "chat" in self.differences
-        return kind not in self.differences and not is_within_chat
+    def note(self, ours: int, theirs: int, worker_id: str, now: float) -> None:
+        self._miscounts.append(ours != theirs)
+        if ours != theirs:
+            self._doubted_until = now + DISTRUST_SECONDS
+            self.last_miscount = f"{worker_id} counted {theirs} prompt tokens, not {ours}"
 
-    def is_due(self, kind: Kind) -> bool:
-        """Count one use. Return whether to check it against the engine."""
-        self._uses[kind] += 1
-        return self._uses[kind] <= _FIRST_CHECKED or self._uses[kind] % _ONE_IN == 0
+    def has_miscounted(self, now: float) -> bool:
+        return now < self._doubted_until
 
-    def suspect(self, now: float) -> bool:
-        """An engine counted other prompt tokens than we did. Return whether to check that one."""
-        is_due = now - self._suspected_at >= _SUSPICION_SECONDS
-        if is_due:
-            self._suspected_at = now
-        return is_due
+    def is_overruled(self, now: float) -> bool:
+        """A rare odd request does not overrule a source that is right about the rest."""
+        miscounts = self._miscounts
+        return now < self._doubted_until and sum(miscounts) > _WRONG_SHARE * len(miscounts)
 
-    def compare(self, kind: Kind, ours: bytes, theirs: bytes, worker_id: str, now: float) -> None:
+
+class TokenTrust:
+    """Owns the evidence on one kind of request, and says which source to use and believe."""
+
+    def __init__(self) -> None:
+        self.local = ReplyCounts()
+        self.worker = ReplyCounts()
+        self._difference = ""
+        self._differs_until = 0.0
+        self._uses = 0
+
+    def differs(self, now: float) -> bool:
+        """Whether a worker that replies have not overruled gave other tokens than ours."""
+        return now < self._differs_until and not self.worker.is_overruled(now)
+
+    def prefers_worker(self, now: float) -> bool:
+        is_doubted = self.differs(now) or self.local.has_miscounted(now)
+        return is_doubted and not self.worker.is_overruled(now)
+
+    def believes_local(self, now: float) -> bool:
+        return not (self.differs(now) or self.local.is_overruled(now))
+
+    def is_due(self) -> bool:
+        """Count one use of local tokens. Return whether to check it against a worker's."""
+        self._uses += 1
+        return self._uses <= _FIRST_CHECKED or self._uses % _ONE_IN == 0
+
+    def compare(self, ours: bytes, theirs: bytes, worker_id: str, now: float) -> None:
         at = first_difference(ours, theirs)
         if at is not None:
-            what = f"Local {kind} tokens differ from {worker_id}'s at position {at}"
-            self.differences[kind] = (now + DISTRUST_SECONDS, what)
+            self._difference = f"differ from {worker_id}'s at position {at}"
+            self._differs_until = now + DISTRUST_SECONDS
+            self._uses = 0  # the first uses after the distrust ends are checked again
+
+    def complaint(self, kind: str, now: float) -> str | None:
+        if self.worker.is_overruled(now) and not (self._uses and self.believes_local(now)):
+            return (
+                f"For {kind}, workers give other tokens than they serve "
+                f"({self.worker.last_miscount}), so these are routed by an estimate. "
+                "With vLLM, add --enable-scale-out."
+            )
+        if self.differs(now):
+            found = f"Local tokens for {kind} {self._difference}"
+        elif self.prefers_worker(now) or self.local.is_overruled(now):
+            found = f"Local tokens for {kind} are wrong ({self.local.last_miscount})"
+        else:
+            return None
+        return (
+            f"{found}, so workers are asked for each such prompt. Set --tokenizer to a folder "
+            "with the engine's own tokenizer and chat template."
+        )

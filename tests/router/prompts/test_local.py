@@ -42,13 +42,14 @@ def test_local_tokens_equal_vllms_for_every_captured_text(tmp_path):
             "user=a\nb;assistant=;",
         ),
         (
-            "{% for p in messages[0]['content'] %}[{{ p.text }}]{% endfor %}",
+            "{% for m in messages %}{% for p in m['content'] %}[{{ p.text }}]{% endfor %}"
+            "{% endfor %}",
             {"messages": [USER]},
             "[a][b]",
         ),
         (
             "{% macro show(c) %}{% for p in c %}[{{ p.text }}]{% endfor %}{% endmacro %}"
-            "{{ show(messages[0].content) }}",
+            "{% for m in messages %}{{ show(c=m.content) }}{% endfor %}",
             {"messages": [{"role": "user", "content": "whole"}]},
             "[whole]",
         ),

@@ -103,12 +103,11 @@ async def test_a_template_that_a_request_brings_goes_to_the_worker(
     assert "{{ 6 * 7 }}" in [seen.json.get("chat_template") for seen in worker.sent_to("/tokenize")]
 
 
-async def test_render_serves_where_tokenize_is_absent(start_router, start_worker):
-    routes = {"/tokenize": answer(status=404), RENDER: answer({"token_ids": [1, 2, 3]})}
-    worker = await start_worker(routes=routes)
+async def test_tokenize_serves_where_render_is_closed(start_router, start_worker):
+    worker = await start_worker(routes=tokenizing() | {RENDER: answer(status=403)})
     router = await start_router(worker)
-    assert [(await overlap(router))["prompt_tokens"] for _ in range(3)] == [3, 3, 3]
-    assert len(worker.sent_to("/tokenize")) == 1
+    assert [(await overlap(router))["prompt_tokens"] for _ in range(3)] == [107, 107, 107]
+    assert len(worker.sent_to(RENDER)) == 1
 
 
 async def test_a_worker_that_cannot_tokenize_is_passed_over(start_router, start_worker):

@@ -1,0 +1,118 @@
+"""Brings a conversation back to its worker when its tokens cannot.
+
+The index finds a worker by a prompt's tokens. That fails where the last turn's tokens were wrong,
+or were of another make than this turn's. So each turn is also remembered by a hash of its text.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from indexer.blocks.index import Index, Matcher
+from indexer.blocks.tables import ANY_TIER, EXPECTED, NO_MATCH, Match
+from indexer.events.model import Shape
+from indexer.kernel.packed import HASH_BYTES
+from indexer.keys.prompt import Prompt
+from router.fleet.model import Model
+from router.fleet.worker import Target
+
+EXACT, WRONG = "exact", "wrong"
+_MAX_TURNS = 100_000
+_MAX_UNCONFIRMED = 1024
+
+
+@dataclass(slots=True)
+class Turn:
+    """One request of a conversation, and where it went."""
+
+    table: "Conversations"
+    key: int
+    basis: str
+    """`EXACT`, `WRONG`, or the source of an estimate. The index relates turns of one basis."""
+    tokens: int
+    earlier: "_Place | None" = None
+    """Where the turn before went, if it had another basis."""
+    worker: str = ""
+    rank: int = 0
+    expires_at: float = 0.0
+
+    def credit_earlier(self, model: Model, prompt: Prompt, matches: dict[int, Match]) -> None:
+        """Expect the turn before to be cached where it went, unless the index points there too."""
+        assert self.earlier is not None
+        worker, rank, tokens = self.earlier
+        target = next((t for t in model.targets if (t.worker.id, t.rank) == (worker, rank)), None)
+        if target is None:
+            return
+        block_size = target.index.shape.block_size
+        tokens = min(tokens, prompt.reusable) // block_size * block_size
+        own = matches.get(target.index.id, NO_MATCH)
+        others = (matches.get(t.index.id, NO_MATCH) for t in model.targets if t is not target)
+        is_found = 2 * max(own) >= tokens and all(max(match) < max(own) for match in others)
+        if tokens > own[EXPECTED] and not is_found:
+            matches[target.index.id] = (*own[:EXPECTED], tokens)
+
+
+class _Place(NamedTuple):
+    worker: str
+    rank: int
+    tokens: int
+
+
+class _Unconfirmed(NamedTuple):
+    turn: Turn
+    target: Target
+    shape: Shape
+    last_block: bytes
+    due_at: float
+
+
+class Conversations:
+    """Owns the recent turns of every conversation, and notices those whose tokens were wrong."""
+
+    def __init__(self, index: Index, keep_seconds: float, event_seconds: float) -> None:
+        self._index = index
+        self._keep_seconds = keep_seconds
+        self._event_seconds = event_seconds
+        self._turns: OrderedDict[int, Turn] = OrderedDict()
+        self._unconfirmed: dict[int, _Unconfirmed] = {}
+
+    def turn(self, key: int, earlier_keys: Iterable[int], basis: str, tokens: int) -> Turn:
+        """`earlier_keys` are those that the conversation's earlier turns had, latest first."""
+        earlier = next(filter(None, map(self._turns.get, earlier_keys)), None)
+        if earlier is None or earlier.basis == basis:
+            return Turn(self, key, basis, tokens)
+        return Turn(self, key, basis, tokens, _Place(earlier.worker, earlier.rank, earlier.tokens))
+
+    def note_sent(self, turn: Turn, prompt: Prompt, target: Target, now: float) -> None:
+        turn.worker, turn.rank = target.worker.id, target.rank
+        turn.expires_at = now + self._keep_seconds
+        self._turns[turn.key] = turn
+        self._turns.move_to_end(turn.key)
+        if len(self._turns) > _MAX_TURNS:
+            self._turns.popitem(last=False)
+        # A hybrid model's match cannot be told from one block.
+        shape = None if target.index.groups.side else target.index.learnt_shape
+        is_checkable = shape and turn.basis == EXACT and len(self._unconfirmed) < _MAX_UNCONFIRMED
+        if shape and is_checkable and (last_block := prompt.keys(shape)[-HASH_BYTES:]):
+            due_at = now + target.load.backlog(now) + self._event_seconds
+            self._unconfirmed[turn.key] = _Unconfirmed(turn, target, shape, last_block, due_at)
+
+    def note_count(self, turn: Turn, counted: int) -> None:
+        """The reply has said how many tokens the prompt had."""
+        self._unconfirmed.pop(turn.key, None)
+        if turn.basis == EXACT and counted != turn.tokens:
+            turn.basis = WRONG
+
+    def tick(self, now: float) -> None:
+        """A reply need not count its prompt. Tokens that no event then confirms were wrong."""
+        for key, (turn, target, shape, last_block, due_at) in list(self._unconfirmed.items()):
+            found = Matcher(self._index, [target.index]).match(Prompt.from_keys(last_block, shape))
+            if found.get(target.index.id, NO_MATCH)[ANY_TIER]:
+                del self._unconfirmed[key]
+            elif now >= due_at:
+                del self._unconfirmed[key]
+                turn.basis = WRONG
+        turns = self._turns
+        while turns and next(iter(turns.values())).expires_at <= now:
+            turns.popitem(last=False)

@@ -1,0 +1,58 @@
+"""The engines' routes that the router serves. Any other, admin routes above all, stays closed."""
+
+from typing import Literal, NamedTuple
+
+from router.prompts.text import ApiName, Json, objects_in
+
+
+class Api(NamedTuple):
+    """One of the APIs whose requests the router forwards."""
+
+    name: str
+    reads_as: ApiName | Literal["embeddings", "json", "form"]
+    """`json` and `form` bodies are only searched for their model."""
+    first_token_mark: bytes = b""
+    """Bytes that first appear with a token. Some streams open before the prefill has ended."""
+
+
+CHAT = Api("chat", "chat")
+COMPLETIONS = Api("completions", "completions")
+MESSAGES = Api("messages", "messages", b"_delta")
+RESPONSES = Api("responses", "responses", b".delta")
+_POOLING = Api("pooling", "json")
+_AUDIO = Api("audio", "form")
+
+APIS = {
+    "/v1/chat/completions": CHAT,
+    "/v1/completions": COMPLETIONS,
+    "/v1/responses": RESPONSES,
+    "/v1/messages": MESSAGES,
+    "/v1/embeddings": Api("embeddings", "embeddings"),
+}
+TOKENIZER_ROUTES = {
+    "/v1/messages/count_tokens": "count_tokens",
+    **dict.fromkeys(["/tokenize", "/detokenize", "/v1/tokenize", "/v1/detokenize"], "tokenize"),
+}
+"""By path, the label of each route that does not run the model, and so is not scheduled."""
+QUESTION_APIS = {api.name: api for api in (CHAT, COMPLETIONS, MESSAGES, RESPONSES)}
+_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "redacted_thinking", "image")
+
+
+def api_told_from(body: Json) -> Api:
+    """A body with `messages` is a chat, unless it holds something that only Messages has."""
+    if body.get("messages") is None:
+        return COMPLETIONS if body.get("prompt") is not None else RESPONSES
+    blocks = (b for m in objects_in(body["messages"]) for b in objects_in(m.get("content")))
+    is_anthropic = (
+        body.get("system")
+        or any("input_schema" in tool for tool in objects_in(body.get("tools")))
+        or any(map(_is_anthropic_block, blocks))
+    )
+    return MESSAGES if is_anthropic else CHAT
+
+
+def _is_anthropic_block(block: Json) -> bool:
+    kind = block.get("type")
+    if kind == "thinking":
+        return "signature" in block
+    return kind in _ANTHROPIC_BLOCKS and (kind != "image" or "source" in block)

@@ -1,0 +1,69 @@
+"""What the router has learnt about finding one model's tokens, and what it reports of that."""
+
+import asyncio
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from router.fleet.worker import Worker
+from router.prompts.library import TokenizerSlot
+from router.prompts.remote import RemoteTokenizer
+from router.prompts.rendering.common import Traits
+from router.prompts.text import RequestKind
+from router.prompts.trust import TokenTrust
+
+NOTICES = ("tokens_differ", "tokenizing_failed", "no_tokenizer", "media_unnamed")
+_NOTICE_SECONDS = 600.0
+_PLAIN_CHAT = RequestKind("chat")
+
+
+@dataclass(slots=True)
+class ModelTokens:
+    """One model's sources of tokens, and the trust in each."""
+
+    slot: TokenizerSlot | None
+    remote: RemoteTokenizer = field(default_factory=RemoteTokenizer)
+    trust: defaultdict[RequestKind, TokenTrust] = field(
+        default_factory=lambda: defaultdict(TokenTrust)
+    )
+    first_check: asyncio.Task[None] | None = None
+    template_differs: bool = False
+    """Whether the sample chat differed when a worker last joined."""
+    worker_traits: Traits | None = None
+    traits_search: asyncio.Task[None] | None = None
+    guessed_at: float = -_NOTICE_SECONDS
+    guessed_media_at: float = -_NOTICE_SECONDS
+
+    def has_wrong_template(self, now: float) -> bool:
+        """Every API goes through the template, so one that fails the sample chat fails them all."""
+        return self.template_differs and self.trust[_PLAIN_CHAT].differs(now)
+
+    def notices(self, worker: Worker, now: float) -> dict[str, str]:
+        notices = {}
+        for kind, trust in self.trust.items():
+            if complaint := trust.complaint(str(kind), now):
+                notices["tokens_differ"] = complaint
+        if self.remote.error:
+            notices["tokenizing_failed"] = (
+                f"Asking for tokens failed ({self.remote.error}). Check the engine's load, "
+                "raise tokenize_seconds, or set --tokenizer."
+            )
+        elif refusal := self.remote.refusal(now):
+            notices["tokenizing_failed"] = (
+                f"Workers refused to tokenize {refusal}. The engine's log says why. If it "
+                "serves these requests, set --tokenizer, or start vLLM with --enable-scale-out."
+            )
+        elif worker.engine.events_fix and now - self.guessed_at < _NOTICE_SECONDS:
+            notices["no_tokenizer"] = (
+                f"Some prompts could not be tokenized, and were routed by their text. {self._fix()}"
+            )
+        if now - self.guessed_media_at < _NOTICE_SECONDS and self.remote.lacks_render(worker):
+            notices["media_unnamed"] = (
+                "It does not give the ids of images, so chats with them are routed by an "
+                "estimate. Start vLLM with --enable-scale-out."
+            )
+        return notices
+
+    def _fix(self) -> str:
+        if self.slot and self.slot.error:
+            return f"The tokenizer {self.slot.name} cannot be loaded: {self.slot.error}."
+        return "Set --tokenizer to the model's hub name or folder."

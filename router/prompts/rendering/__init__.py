@@ -1,0 +1,1 @@
+"""How each engine turns a request body into the text that it tokenizes."""

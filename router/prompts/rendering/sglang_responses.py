@@ -1,0 +1,156 @@
+"""Turns a Responses body into a chat, as SGLang does."""
+
+import base64
+import zlib
+from typing import Any
+
+from router.prompts.rendering.common import (
+    Traits,
+    custom_tool_schema,
+    function_tool,
+    given,
+    parsed_arguments,
+    text_part,
+    tool_call,
+    tool_message,
+)
+from router.prompts.text import Json
+
+_DEVELOPER_LABEL = "Developer instructions:\n"
+_PACKED_REASONING = "sglang-reasoning-v1."
+_MAX_PACKING_RATIO = 32  # a small body must not unpack into a huge one
+
+
+def as_chat(body: Json, traits: Traits) -> Json:
+    items = body["input"]
+    if isinstance(items, str):
+        items = [{"role": "user", "content": items}]
+    messages: list[Json] = []
+    if body.get("instructions"):
+        messages.append({"role": "system", "content": body["instructions"]})
+    for message in filter(None, map(_message, items)):
+        if messages and _continues(messages[-1], message):
+            _merge(messages[-1], message)
+        else:
+            messages.append(message)
+    tools = [_tool(t) for t in body.get("tools") or () if t["type"] in ("function", "custom")]
+    choice = body.get("tool_choice")
+    if isinstance(choice, dict):
+        choice = function_tool({"name": choice["name"]}) if "name" in choice else None
+    return given(body, "chat_template_kwargs") | {
+        "messages": messages if traits.inline_system else _with_system_first(messages),
+        "tools": tools or None,
+        "tool_choice": choice if tools else None,
+        "reasoning_effort": (body.get("reasoning") or {}).get("effort"),
+    }
+
+
+def _message(item: Json) -> Json | None:
+    kind = item.get("type")
+    if kind in ("function_call", "custom_tool_call"):
+        is_custom = kind == "custom_tool_call"
+        arguments = {"input": item.get("input") or ""} if is_custom else item.get("arguments")
+        id = item.get("call_id") or item.get("id")
+        call = tool_call(id, item["name"], parsed_arguments(arguments))
+        return {"role": "assistant", "tool_calls": [call]}
+    if kind in ("function_call_output", "custom_tool_call_output"):
+        return tool_message(item.get("call_id"), _output(item.get("output", "")))
+    if kind == "reasoning":
+        thought = _joined(item.get("summary")) or _joined(item.get("content"))
+        thought = thought or _unpacked(item.get("encrypted_content") or "")
+        return {"role": "assistant", "reasoning_content": thought} if thought else None
+    message = {"role": item["role"]} | given(item, "content", "phase")
+    if isinstance(item.get("content"), list):
+        message["content"] = [_part(part) for part in item["content"]]
+    return _as_system(message) if item["role"] == "developer" else message
+
+
+def _part(part: Json) -> Json:
+    is_text = part["type"] in ("input_text", "output_text", "text")
+    return text_part(part.get("text", "")) if is_text else part
+
+
+def _output(output: Any) -> Any:
+    if not isinstance(output, list):
+        return output
+    if any(part.get("type") == "input_image" for part in output):
+        return [_part(part) for part in output]
+    return "".join(part.get("text", "") for part in output)
+
+
+def _joined(parts: list[Json] | None) -> str:
+    return "\n".join(part["text"] for part in parts or () if part.get("text"))
+
+
+def _unpacked(packed: str) -> str:
+    """SGLang hands reasoning to a stateless client as compressed text, and reads it back."""
+    if not packed.startswith(_PACKED_REASONING):
+        return ""
+    try:
+        raw = base64.urlsafe_b64decode(packed.removeprefix(_PACKED_REASONING))
+        return zlib.decompressobj().decompress(raw, _MAX_PACKING_RATIO * len(packed)).decode()
+    except (ValueError, zlib.error):
+        return ""
+
+
+def _as_system(message: Json) -> Json:
+    content = message["content"]
+    if isinstance(content, str):
+        content = _DEVELOPER_LABEL + content
+    elif first := next((part for part in content if part["type"] == "text"), None):
+        first["text"] = _DEVELOPER_LABEL + first["text"]
+    return message | {"role": "system", "content": content}
+
+
+def _continues(earlier: Json, message: Json) -> bool:
+    """Whether two neighbouring items belong to one turn of the assistant's."""
+    return earlier["role"] == message["role"] == "assistant" and (
+        earlier.get("phase") == message.get("phase")
+        or earlier.keys() == {"role", "reasoning_content"}
+        or (earlier.get("phase") == "commentary" and "tool_calls" in message)
+    )
+
+
+def _merge(earlier: Json, message: Json) -> None:
+    earlier |= given(message, "phase")
+    if "tool_calls" in message:
+        earlier.setdefault("tool_calls", []).extend(message["tool_calls"])
+    if thought := message.get("reasoning_content"):
+        before = earlier.get("reasoning_content")
+        earlier["reasoning_content"] = f"{before}\n{thought}" if before else thought
+    old, new = earlier.get("content"), message.get("content")
+    if new in (None, ""):
+        return
+    if old in (None, ""):
+        earlier["content"] = new
+    elif isinstance(old, str) and isinstance(new, str):
+        earlier["content"] = f"{old}\n\n{new}"
+    else:
+        earlier["content"] = _as_parts(old) + _as_parts(new)
+
+
+def _as_parts(content: Any) -> list[Json]:
+    return content if isinstance(content, list) else [text_part(content)]
+
+
+def _with_system_first(messages: list[Json]) -> list[Json]:
+    system = [part for m in messages if m["role"] == "system" for part in _as_parts(m["content"])]
+    others = [message for message in messages if message["role"] != "system"]
+    merged = "\n\n".join(part["text"] for part in system if "text" in part)
+    return [{"role": "system", "content": merged}, *others] if system else others
+
+
+def _tool(tool: Json) -> Json:
+    description, parameters = tool.get("description"), tool.get("parameters")
+    if tool["type"] == "custom":
+        description, parameters = _custom_description(tool), custom_tool_schema()
+    function = {"name": tool["name"], "description": description, "parameters": parameters}
+    return function_tool(function | {"strict": tool.get("strict") or False})
+
+
+def _custom_description(tool: Json) -> str | None:
+    paragraphs, form = [tool.get("description")], tool.get("format") or {}
+    if form.get("type") == "grammar":
+        syntax, definition = form.get("syntax") or "lark", form.get("definition") or ""
+        paragraphs.append(f"The payload must conform to this {syntax} grammar:\n{definition}")
+    return "\n\n".join(filter(None, paragraphs)) or None

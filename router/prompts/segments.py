@@ -1,0 +1,87 @@
+"""Tokenizes only what is new in a prompt, by keeping the tokens of its segments.
+
+A tokenizer takes special tokens out of a text first, and treats the stretches between them one by
+one. So a prompt can be cut at such a token, and a conversation's earlier turns looked up.
+"""
+
+import secrets
+from collections.abc import Iterable
+
+from tokenizers import AddedToken, CompiledTokenizer
+
+from indexer.kernel import tokens_from_dlpack, xxh3
+from indexer.kernel.packed import TOKEN_BYTES
+from router.prompts.segment_cache import SegmentCache
+
+_SHORTEST_CUT_CHARACTERS = 2048  # a shorter text is tokenized faster than it is cut and stored
+_SMALLEST_MEAN_SEGMENT_BYTES = 24
+
+
+class SegmentEncoder:
+    """One tokenizer, with the special token at which its prompts are cut."""
+
+    def __init__(self, tokenizer: CompiledTokenizer, cache: SegmentCache, sample: str) -> None:
+        """`sample` is a rendered chat. Its most frequent special token becomes the separator."""
+        self._tokenizer = tokenizer
+        self._cache = cache
+        # A seed of its own keeps tokenizers apart in one cache, and makes collisions unguessable.
+        self._seed = secrets.randbits(63)
+        self.separator = _best_separator(list(tokenizer.added_tokens.values()), sample)
+        self._separator_token = self.encode_whole(self.separator, False)
+        wrapped = self.encode_whole(self.separator, True)
+        if len(self._separator_token) != TOKEN_BYTES or wrapped.count(self._separator_token) != 1:
+            self._wrapping = None
+        else:
+            self._wrapping = wrapped.partition(self._separator_token)[::2]
+        if len(self._separator_token) != TOKEN_BYTES:
+            self.separator = ""
+
+    def encode(self, text: str, add_special_tokens: bool) -> bytes:
+        wrapping = self._wrapping if add_special_tokens else (b"", b"")
+        if len(text) < _SHORTEST_CUT_CHARACTERS or not self.separator or wrapping is None:
+            return self.encode_whole(text, add_special_tokens)
+        data = text.encode()
+        most = len(data) // _SMALLEST_MEAN_SEGMENT_BYTES
+        segments = data.split(self.separator.encode(), most)
+        if not 1 < len(segments) <= most:
+            return self.encode_whole(text, add_special_tokens)
+        # The first segment has keys of its own, because a text's start may be given a space.
+        keys = [xxh3(segments[0], self._seed + 1)]
+        keys += [xxh3(segment, self._seed) for segment in segments[1:-1]]
+        pieces = self._cache.get_all(keys)
+        for at in [at for at, piece in enumerate(pieces) if piece is None]:
+            pieces[at] = tokens = self._encode_between(segments[at], at > 0, True)
+            self._cache.put(keys[at], tokens)
+        pieces.append(self._encode_between(segments[-1], True, False))
+        return wrapping[0] + self._separator_token.join(pieces) + wrapping[1]  # type: ignore[arg-type]
+
+    def encode_whole(self, text: str, add_special_tokens: bool) -> bytes:
+        encoding = self._tokenizer.encode(
+            text, add_special_tokens=add_special_tokens, padding=None, truncation=None
+        )
+        return tokens_from_dlpack(encoding.ids_dlpack)
+
+    def _encode_between(self, segment: bytes, has_left: bool, has_right: bool) -> bytes:
+        """A segment is encoded with its separators, which may swallow the space beside them."""
+        text = self.separator * has_left + segment.decode() + self.separator * has_right
+        tokens = self.encode_whole(text, False)
+        return tokens[TOKEN_BYTES * has_left : len(tokens) - TOKEN_BYTES * has_right]
+
+
+def _best_separator(added: list[AddedToken], sample: str) -> str:
+    used = [token for token in added if token.content in sample]
+    used.sort(key=lambda token: -sample.count(token.content))
+    return next((token.content for token in used if _always_splits(token, added)), "")
+
+
+def _always_splits(token: AddedToken, added: Iterable[AddedToken]) -> bool:
+    """Whether the tokenizer matches this token wherever its text appears."""
+    text = token.content
+    if token.single_word or token.normalized or text != text.strip():
+        return False
+    starts = tuple(text[:end] for end in range(1, len(text)))
+    # A token that holds this one, or ends with its beginning, could be matched in its place.
+    return not any(
+        other.content.endswith(starts) or (text in other.content and text != other.content)
+        for other in added
+    )

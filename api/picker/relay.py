@@ -7,6 +7,7 @@ from api.picker.endpoints import endpoint_of, is_at, within
 from api.picker.stream import GatewayStream, ReplyHead
 from api.proxy.headers import for_client, for_worker
 from router.policy.decision import Decision
+from router.scheduling.faults import fault_of_status
 from router.scheduling.tracker import RequestTracker
 
 
@@ -37,9 +38,9 @@ class GatewayRelay:
             await stream.relay_reply(lambda chunk: None, lambda: None)
             return head.status
         decision = tracker.assignment.decision
-        if tracker.is_failure(head.status):
+        if fault := fault_of_status(head.status):
             why = f"it answered {head.status}"
-            tracker.on_failure(decision.target.worker, why, time.monotonic())
+            tracker.on_last_failure(decision.target.worker, why, time.monotonic(), fault)
         else:
             tracker.on_status(head.status)
         request_id = self._headers["x-request-id"]

@@ -82,7 +82,8 @@ class Proxy:
                         return await relay.attempt()
                     except AttemptFailed as failure:
                         last_reply = failure.reply
-                        if not tracker.on_failure(failure.worker, str(failure), time.monotonic()):
+                        now = time.monotonic()
+                        if not tracker.on_failure(failure.worker, str(failure), now, failure.fault):
                             break
             finally:
                 tracker.finish(time.monotonic())

@@ -4,7 +4,7 @@ import random
 
 from starlette.types import Scope
 
-from api.http.asgi import Headers, header
+from api.http.asgi import Headers
 from router.policy.decision import Decision
 
 _HOP_BY_HOP = frozenset(
@@ -20,13 +20,20 @@ _STEERING = (
     b"x-prefiller-",
     b"x-encoder-",
     b"x-gateway-destination-",
+    b"x-kv-cache-source-",
 )
 _CREDENTIALS = (b"authorization", b"x-api-key")
 
 
+def _named_in_connection(headers: Headers) -> list[bytes]:
+    """`Connection` names further headers that are meant for one hop only."""
+    values = [value.lower() for name, value in headers if name == b"connection"]
+    return [name.strip() for value in values for name in value.split(b",")]
+
+
 def forwardable(scope: Scope, drop_credentials: bool) -> dict[str, str]:
     given: Headers = scope["headers"]
-    named = (header(scope, b"connection") or b"").lower().replace(b" ", b"").split(b",")
+    named = _named_in_connection(given)
     headers: dict[str, str] = {}
     for name, value in given:
         if (
@@ -55,10 +62,11 @@ def for_worker(forwarded: dict[str, str], decision: Decision) -> dict[str, str]:
 
 
 def for_client(replied: Headers, decision: Decision, request_id: str) -> list[tuple[bytes, bytes]]:
+    named = _named_in_connection(replied)
     headers = [
         (name, value)
         for name, value in replied
-        if name not in _HOP_BY_HOP and not name.startswith(b"x-kvrouter-")
+        if name not in _HOP_BY_HOP and name not in named and not name.startswith(b"x-kvrouter-")
     ]
     if all(name != b"x-request-id" for name, _ in headers):
         headers.append((b"x-request-id", request_id.encode()))

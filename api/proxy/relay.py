@@ -10,11 +10,13 @@ from api.http.direct import connection_of
 from api.proxy import handshake
 from api.proxy.headers import for_client, for_worker, log_fields
 from api.proxy.reply import BadReply, Reply
-from api.proxy.upstream import ConnectTimeout, Upstream
+from api.proxy.upstream import ConnectTimeout, NotConnected, Upstream
 from router.core.errors import Unavailable
 from router.fleet.client import describe
 from router.fleet.worker import Worker
 from router.policy.decision import Decision
+from router.scheduling.clock import WorkerLost, while_worker_lives
+from router.scheduling.faults import Fault, fault_of_error, fault_of_status
 from router.scheduling.tracker import RequestTracker
 
 log = logging.getLogger(__name__)
@@ -30,9 +32,12 @@ class WholeReply(NamedTuple):
 class AttemptFailed(Exception):
     """The client has seen nothing yet, so another worker may be tried."""
 
-    def __init__(self, worker: Worker, why: str, reply: WholeReply | None = None) -> None:
+    def __init__(
+        self, worker: Worker, why: str, fault: Fault, reply: WholeReply | None = None
+    ) -> None:
         super().__init__(why)
         self.worker = worker
+        self.fault = fault
         self.reply = reply
 
 
@@ -53,9 +58,19 @@ class Relay:
 
     async def attempt(self) -> int:
         """Serve the tracker's present assignment. Return the status that the client got."""
+        try:
+            async with while_worker_lives(self._tracker):
+                return await self._attempt()
+        except WorkerLost as lost:
+            if not self._tracker.has_reply_begun:
+                raise AttemptFailed(lost.worker, str(lost), Fault.LOST) from None
+            self._tracker.on_cut(str(lost), time.monotonic(), Fault.LOST)
+            return 502
+
+    async def _attempt(self) -> int:
         decision = self._tracker.assignment.decision
         worker = decision.target.worker
-        if worker.spec.role == "decode" and not worker.engine.splits_by_nixl:
+        if worker.spec.role == "decode" and not worker.engine.decodes_alone:
             raise Unavailable(
                 "split_unsupported",
                 f"The proxy cannot drive {worker.engine.name}'s prefill and decode roles. "
@@ -92,7 +107,9 @@ class Relay:
                     raise
                 return await post()
         except OSError as error:
-            raise AttemptFailed(worker, _why(error)) from None
+            cause = error.cause if isinstance(error, NotConnected) else error
+            fault = fault_of_error(cause, was_sent=not isinstance(error, NotConnected))
+            raise AttemptFailed(worker, _why(cause), fault) from None
 
     def _reply_headers(self, response: Reply) -> list[tuple[bytes, bytes]]:
         decision = self._tracker.assignment.decision
@@ -103,11 +120,11 @@ class Relay:
         try:
             body = await response.read(_LARGEST_KEPT_REPLY_BYTES)
         except OSError as error:
-            raise AttemptFailed(worker, _why(error)) from None
+            raise AttemptFailed(worker, _why(error), Fault.FAILED) from None
         headers = [pair for pair in self._reply_headers(response) if pair[0] != b"content-length"]
         reply = WholeReply(response.status, headers, body)
-        if self._tracker.is_failure(response.status):
-            raise AttemptFailed(worker, f"it answered {response.status}", reply)
+        if fault := fault_of_status(response.status):
+            raise AttemptFailed(worker, f"it answered {response.status}", fault, reply)
         return reply
 
     async def _relay(self, decision: Decision, body: bytes) -> int:
@@ -116,7 +133,7 @@ class Relay:
         # Leaving this block early closes the connection, which is what stops the engine.
         with await self._post(decision, body) as response:
             status = response.status
-            if tracker.is_failure(status):
+            if fault_of_status(status):
                 await self._read_whole(response, decision.target.worker)
             headers = self._reply_headers(response)
             if response.is_whole:

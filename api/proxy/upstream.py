@@ -15,8 +15,16 @@ from api.proxy.reply import Reply, WorkerConnection
 from router.fleet.client import CONNECT_SECONDS, IDLE_SECONDS
 
 
-class ConnectTimeout(TimeoutError):
-    """The worker did not accept the connection in time, so nothing was sent."""
+class NotConnected(OSError):
+    """No connection was made, so nothing was sent."""
+
+    def __init__(self, cause: OSError) -> None:
+        super().__init__(str(cause))
+        self.cause = cause
+
+
+class ConnectTimeout(NotConnected):
+    """The worker did not accept the connection in time."""
 
 
 class _Origin(NamedTuple):
@@ -92,8 +100,10 @@ class Upstream:
                     origin.port,
                     ssl=self._tls_context if origin.is_tls else None,
                 )
-        except TimeoutError:
-            raise ConnectTimeout from None
+        except TimeoutError as error:
+            raise ConnectTimeout(error) from None
+        except OSError as error:
+            raise NotConnected(error) from None
         return connection
 
     def _keep(self, url: str, connection: WorkerConnection) -> None:

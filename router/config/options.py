@@ -58,6 +58,7 @@ class RouterOptions(BaseModel):
     affinity_seconds: float = Field(600.0, ge=0, description="The same, where none will come.")
     tokenize_seconds: float = Field(1.0, gt=0, description="The deadline for a prompt's tokens.")
     probe_seconds: float = Field(1.0, gt=0, description="Between a worker's health checks.")
+    stall_seconds: float = Field(30.0, gt=0, description="Without output, before a worker is out.")
     snapshot_seconds: float = Field(10.0, gt=0, description="Between a changing rank's snapshots.")
     snapshot_bytes_per_second: int = Field(16 << 20, gt=0, description="Snapshots' write budget.")
     startup_seconds: float = Field(30.0, ge=0, description="The longest wait before ready.")

@@ -1,5 +1,6 @@
 """The router's own calls to one worker."""
 
+import errno
 import os
 import socket
 import ssl
@@ -9,12 +10,14 @@ import aiohttp
 import msgspec
 
 from indexer.events.decode import DECODE_ERRORS
+from router.core.limits import is_own_limit
 
 T = TypeVar("T")
 CALL_SECONDS = 5.0
 CONNECT_SECONDS = 4.0
 IDLE_SECONDS = 4.0  # Engines close an idle connection at 5 s, and reusing it then would race.
 _MAX_REPLY_BYTES = 64 << 20
+_NO_ROUTE = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN)
 
 
 def new_http_session() -> aiohttp.ClientSession:
@@ -28,9 +31,14 @@ def new_http_session() -> aiohttp.ClientSession:
 
 
 class CallFailed(Exception):
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(
+        self, message: str, status: int | None = None, error: BaseException | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status
+        self.is_silence = isinstance(error, TimeoutError) or getattr(error, "errno", 0) in _NO_ROUTE
+        """Whether nothing at all came back, not even a refusal."""
+        self.is_own_limit = error is not None and is_own_limit(error)
 
     @property
     def is_refusal(self) -> bool:
@@ -85,7 +93,7 @@ class WorkerClient:
                     if len(reply) > _MAX_REPLY_BYTES:
                         raise CallFailed(f"{path} answered with too large a body", response.status)
         except (aiohttp.ClientError, TimeoutError, UnicodeError) as error:
-            raise CallFailed(f"{path}: {describe(error)}") from None
+            raise CallFailed(f"{path}: {describe(error)}", error=error) from None
         if response.status != 200:
             raise CallFailed(f"{path} answered {response.status}", response.status)
         return bytes(reply)

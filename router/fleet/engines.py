@@ -17,10 +17,12 @@ class EngineProfile:
     tokenizes: bool = True
     """Whether it answers vLLM's /tokenize."""
     clear_drops_every_tier: bool = False
-    splits_by_nixl: bool = True
-    """Whether the proxy can drive its prefill and decode roles."""
+    decodes_alone: bool = True
+    """Whether a decode worker can serve a request that no prefill worker takes part in."""
     health_generates: bool = False
     """Whether /health runs the model, and so should be asked seldom."""
+    ready_route: str | None = None
+    """A route that answers at once, to ask in place of /health."""
 
 
 VLLM = EngineProfile(
@@ -45,8 +47,9 @@ SGLANG = EngineProfile(
     ),
     cached_tokens_fix="Start SGLang with --enable-cache-report.",
     clear_drops_every_tier=True,
-    splits_by_nixl=False,
+    decodes_alone=False,
     health_generates=True,
+    ready_route="/ready",
 )
 LLAMA_CPP = EngineProfile("llama.cpp", "llamacpp", tokenizes=False)
 OTHER = EngineProfile("other")

@@ -24,6 +24,8 @@ class Fleet:
         self._models: dict[str, Model] = {}
         self._traffic: dict[str, Traffic] = {}
         self._layout = -1
+        self.avoids_until = 0.0
+        """Until then some worker is avoided. It spares decisions a look at each one."""
 
     def add(self, spec: WorkerSpec, created: str = "") -> Worker:
         worker = self.workers[spec.name] = Worker(spec, created, self.index, self.max_ranks)

@@ -17,6 +17,10 @@ _FIELDS = {
     "sglang:cached_tokens_total": "hits",
     "vllm:prefix_cache_queries_total": "queries",
     "sglang:prompt_tokens_total": "queries",
+    "vllm:generation_tokens_total": "progress",
+    "vllm:kv_cache_usage_perc": "progress",  # Only this moves during a long prefill.
+    "sglang:realtime_tokens_total": "progress",
+    "llamacpp:n_decode_total": "progress",
     "vllm:cache_config_info": "config",
     "vllm:engine_sleep_state": "sleep",
     "process_start_time_seconds": "started",
@@ -32,6 +36,8 @@ class Gauges:
     waiting: dict[int, float] = field(default_factory=dict)
     hit_tokens: float | None = None
     queried_tokens: float | None = None
+    progress: float | None = None
+    """The sum of the figures that change with every step of the engine."""
     block_size: int | None = None
     capacity_tokens: int | None = None
     prefix_caching: bool = True
@@ -65,6 +71,8 @@ def _note(gauges: Gauges, what: str, labels: dict[str, str], value: float) -> No
         gauges.hit_tokens = (gauges.hit_tokens or 0) + value
     elif what == "queries":
         gauges.queried_tokens = (gauges.queried_tokens or 0) + value
+    elif what == "progress":
+        gauges.progress = (gauges.progress or 0) + value
     elif what == "capacity":
         gauges.capacity_tokens = int(value) or None
     elif what == "started":

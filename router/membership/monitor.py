@@ -4,8 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import zmq.asyncio
 
@@ -14,12 +13,14 @@ from indexer.ingest.follower import Follower
 from indexer.ingest.stream import TooManyRanks
 from indexer.ingest.subscriber import BadEndpoint
 from router.config.options import RouterOptions
+from router.core.limits import OwnLimits
 from router.core.tasks import repeat
 from router.fleet.client import CallFailed, WorkerClient
 from router.fleet.fleet import Fleet
 from router.fleet.gauges import Gauges, read_gauges
 from router.fleet.probe import probe
 from router.fleet.worker import Worker
+from router.membership.checkup import Checkup, Finding
 
 log = logging.getLogger(__name__)
 _CHECKS_PER_PROBE = 5  # Probes are repeated because adapters come and go.
@@ -37,6 +38,7 @@ class MonitorDependencies:
     on_join: Callable[[Worker], None]
     """Called as a worker comes up, before it takes traffic."""
     on_down: Callable[[Worker], None]
+    limits: OwnLimits = field(default_factory=OwnLimits)
 
 
 class WorkerMonitor:
@@ -48,6 +50,9 @@ class WorkerMonitor:
         self.restored, self.tried = asyncio.Event(), asyncio.Event()
         self._checks_since_probe = 0
         self._gauges_read_at = time.monotonic()
+        self._checkup = Checkup(
+            worker, dependencies.fleet, dependencies.limits, dependencies.options.stall_seconds
+        )
         self._task = asyncio.create_task(self._run())
 
     def close(self) -> None:
@@ -57,6 +62,9 @@ class WorkerMonitor:
         for follower in self.worker.followers:
             follower.close()
         self.worker.followers = []
+        self._checkup.close()
+        if self.worker.client and self.worker.health.progress.open:
+            self._task = asyncio.create_task(self._see_out(self.worker.client))
 
     def spec_changed(self) -> None:
         self._checks_since_probe = _CHECKS_PER_PROBE
@@ -69,6 +77,16 @@ class WorkerMonitor:
         finally:
             self.restored.set()
         await repeat(self._check, self._interval)
+
+    async def _see_out(self, client: WorkerClient) -> None:
+        """A removed worker may finish its requests, but must not freeze with them unnoticed."""
+        while self.worker.health.progress.open:
+            finding = await self._checkup.examine(client, is_thorough=False)
+            if finding.metrics is not None:
+                self.worker.gauges = read_gauges(finding.metrics.decode(errors="replace"))
+            self._checkup.judge(client, finding, time.monotonic())
+            await asyncio.sleep(self._interval())
+        self._checkup.close()
 
     def _interval(self) -> float:
         crowd = len(self._dependencies.fleet.workers) / _CHECKS_PER_SECOND
@@ -90,41 +108,45 @@ class WorkerMonitor:
             log.info("Worker %s (%s) is %s", worker.id, worker.model, worker.state)
 
     async def _check_engine(self, client: WorkerClient) -> None:
-        worker, health = self.worker, self.worker.health
+        health = self.worker.health
+        finding = await self._examine(client)
+        if finding.metrics is not None:
+            self._note_gauges(read_gauges(finding.metrics.decode(errors="replace")))
+        was_up = health.up
+        self._checkup.judge(client, finding, time.monotonic())
+        if not health.up:
+            self._dependencies.on_down(self.worker)
+        elif not was_up:
+            self._dependencies.on_join(self.worker)
+
+    async def _examine(self, client: WorkerClient) -> Finding:
+        worker = self.worker
+        if worker.facts is None:  # How to check a worker depends on its engine.
+            if error := await self._probe(client):
+                return Finding(error)
+            return await self._checkup.examine(client, is_thorough=True)
         self._checks_since_probe += 1
         # A restarted engine may publish on other ports.
-        in_doubt = not health.up or not all(f.subscriber.connected for f in worker.followers)
+        in_doubt = not (worker.health.up and worker.health.passed_last_check) or not all(
+            follower.subscriber.connected for follower in worker.followers
+        )
         probes = in_doubt or self._checks_since_probe >= _CHECKS_PER_PROBE
-        try:
-            if probes:
-                facts = await probe(client, worker.spec)
-                health.key_refused, self._checks_since_probe = False, 0
-                worker.facts = facts
-                self._follow()
-            if probes or not worker.engine.health_generates:
-                await self._ask_health(client)
-            with suppress(CallFailed):  # many servers have no metrics
-                self._note_gauges(
-                    read_gauges((await client.call("/metrics")).decode(errors="replace"))
-                )
-        except CallFailed as error:
-            health.key_refused = error.is_refusal
-            health.check_failed(str(error))
-            self._checks_since_probe = _CHECKS_PER_PROBE
-            if not health.up:
-                self._dependencies.on_down(worker)
-            return
-        was_up = health.up
-        health.check_passed(time.monotonic())
-        if health.up and not was_up:
-            self._dependencies.on_join(worker)
+        finding = await self._checkup.examine(client, is_thorough=probes)
+        if probes and not finding.error:
+            error = await self._probe(client)
+            # SGLang answers a probe only between steps, so a slow one says nothing of health.
+            if error and not (error.is_silence and worker.health.up):
+                return finding._replace(error=error)
+        return finding
 
-    async def _ask_health(self, client: WorkerClient) -> None:
+    async def _probe(self, client: WorkerClient) -> CallFailed | None:
+        self._checks_since_probe = 0
         try:
-            await client.call("/health")
+            self.worker.facts = await probe(client, self.worker.spec)
         except CallFailed as error:
-            if error.status not in (404, 405):
-                raise
+            return error
+        self._follow()
+        return None
 
     def _note_gauges(self, gauges: Gauges) -> None:
         worker, now = self.worker, time.monotonic()

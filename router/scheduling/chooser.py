@@ -10,6 +10,7 @@ from indexer.kernel.packed import hashes_in
 from indexer.keys.prompt import Prompt
 from indexer.pools.master import PoolMaster
 from router.core.errors import BadInput, Unavailable, quoted
+from router.fleet.ejection import most_promising
 from router.fleet.fleet import Fleet
 from router.fleet.model import Model
 from router.fleet.worker import Target
@@ -67,13 +68,13 @@ class Chooser:
         context = RoutingContext(
             prompt, now, model.traffic, model.matcher.match(prompt), pooled, held_seconds
         )
-        servers = _eligible(model.servers, question, prefer)
+        servers = self._candidates(model.servers, question, prefer, now)
         if not servers:
             raise _no_worker(model, question)
         if question.bound_to and servers[0].worker.id == question.bound_to:
             return _choose(model, policy, context, servers, explain, "previous_response")
         if model.prefillers and question.may_split:
-            prefillers = _eligible(model.prefillers, question, prefer)
+            prefillers = self._candidates(model.prefillers, question, prefer, now)
             if split := _split(model, policy, context, servers, prefillers, explain):
                 return split
         if len(servers) > LARGE_FLEET and policy is balanced and servers is model.servers:
@@ -134,10 +135,18 @@ class Chooser:
             for target in model.targets:
                 target.load.expire_gauges(now)
 
+    def _candidates(
+        self, targets: Sequence[Target], question: Question, prefer: Collection[Target], now: float
+    ) -> Sequence[Target]:
+        targets = _eligible(targets, question)
+        if question.exclude or now < self.fleet.avoids_until:
+            targets = most_promising(targets, now, is_retry=bool(question.exclude))
+        if prefer:
+            targets = [target for target in targets if target in prefer] or targets
+        return targets
 
-def _eligible(
-    targets: Sequence[Target], question: Question, prefer: Collection[Target]
-) -> Sequence[Target]:
+
+def _eligible(targets: Sequence[Target], question: Question) -> Sequence[Target]:
     if targets and (question.exclude or question.needs_url or question.why_unfit):
         usable = [
             target
@@ -149,8 +158,6 @@ def _eligible(
         targets = targets if len(usable) == len(targets) else usable
     if question.bound_to:
         targets = [target for target in targets if target.worker.id == question.bound_to] or targets
-    if prefer:
-        targets = [target for target in targets if target in prefer] or targets
     return targets
 
 

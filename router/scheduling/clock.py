@@ -3,8 +3,11 @@
 import asyncio
 import math
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from router.core.errors import RouterError
+from router.fleet.worker import Worker
 from router.scheduling.scheduler import Scheduler
 from router.scheduling.submission import Assignment
 from router.scheduling.tracker import RequestTracker
@@ -45,6 +48,8 @@ async def assigned(tracker: RequestTracker) -> Assignment:
         if held and not held.done():
             held.set_result(outcome)
 
+    if (pause := tracker.retry_at - time.monotonic()) > 0:
+        await asyncio.sleep(pause)
     if assignment := tracker.submit(deliver, time.monotonic()):
         return assignment
     held = asyncio.get_running_loop().create_future()
@@ -52,3 +57,34 @@ async def assigned(tracker: RequestTracker) -> Assignment:
     if isinstance(outcome, RouterError):
         raise outcome
     return outcome
+
+
+class WorkerLost(Exception):
+    """A worker has stopped responding, and will never end the request that it has."""
+
+    def __init__(self, worker: Worker, why: str) -> None:
+        super().__init__(why)
+        self.worker = worker
+
+
+@asynccontextmanager
+async def while_worker_lives(tracker: RequestTracker) -> AsyncIterator[None]:
+    """Interrupt the block with `WorkerLost` if the request's worker is given up."""
+    losses: list[WorkerLost] = []
+    deadline = asyncio.timeout(None)
+
+    def interrupt(worker: Worker, why: str) -> None:
+        if not losses:
+            losses.append(WorkerLost(worker, why))
+            deadline.reschedule(0)
+
+    try:
+        async with deadline:
+            tracker.on_worker_lost = interrupt
+            yield
+    except TimeoutError:
+        if deadline.expired():
+            raise losses[0] from None
+        raise
+    finally:
+        tracker.on_worker_lost = None

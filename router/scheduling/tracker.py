@@ -3,17 +3,22 @@
 import logging
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 from router.core.errors import RouterError, WorkerFailed
+from router.core.limits import OwnLimits
 from router.fleet.fleet import Fleet
 from router.fleet.model import Model
+from router.fleet.progress import Progress, RequestKind
 from router.fleet.worker import Target, Worker
 from router.policy.decision import Decision
 from router.prompts.body import ParsedRequest
 from router.prompts.text import Text
 from router.responses.homes import ResponseHomes
+from router.scheduling.faults import Attempts, Failure, Fault, RetryBudget
 from router.scheduling.feedback import check_reply
+from router.scheduling.first_token import FirstTokenReader
 from router.scheduling.scheduler import Scheduler
 from router.scheduling.submission import Assignment, Deliver, Submission
 from router.scheduling.usage import IdReader, Usage, UsageReader
@@ -22,8 +27,9 @@ from router.telemetry.recorder import Recorder
 from router.tenants.tenant import Tenant
 
 log = logging.getLogger(__name__)
-_ATTEMPTS = 3
 _STREAM_FRAMING_EVENTS = 2  # A stream opens with the role and closes with [DONE].
+_NO_PROGRESS = Progress()
+_COMMENT = b":"  # An engine's web server sends these even while the engine is stuck.
 
 
 @dataclass(slots=True)
@@ -37,6 +43,8 @@ class TrackerDependencies:
     recorder: Recorder | None = None
     on_miscount: Callable[[Model, Text], None] = lambda model, text: None
     """Called when an engine counts other prompt tokens than were found locally."""
+    limits: OwnLimits = field(default_factory=OwnLimits)
+    retries: RetryBudget = field(default_factory=RetryBudget)
 
 
 class RequestTracker:
@@ -58,18 +66,30 @@ class RequestTracker:
         self.request = request
         self.arrived_at = arrived_at
         self._log_fields = log_fields or {}
-        self.failures: list[tuple[Worker, str]] = []
+        self._attempts = Attempts(
+            parts.fleet, parts.retries, parts.history.fallbacks, request.question
+        )
+        self.retry_at = 0.0
+        """The next attempt must not be submitted before this time."""
+        self.on_worker_lost: Callable[[Worker, str], None] | None = None
+        """Set by the front end, which must then end the attempt: its worker never will."""
+        self.has_reply_begun = False
+        self._progress = _NO_PROGRESS
         self._held: Submission | None = None
         self._assignment: Assignment | None = None
         self._batches_before: dict[Target, int] = {}
         self._is_served = False
-        self._awaits_token = False
+        self._first_token: FirstTokenReader | None = None
         self._reader = UsageReader()
         self._ids: IdReader | None = None
 
     @property
     def tenant(self) -> Tenant:
         return self.request.tenant
+
+    @property
+    def failures(self) -> list[Failure]:
+        return self._attempts.failures
 
     @property
     def assignment(self) -> Assignment:
@@ -85,16 +105,13 @@ class RequestTracker:
                 self._begin(outcome)
             deliver(outcome)
 
+        self._parts.limits.check_room(len(self._scheduler.ledger.open), now)
         submission = Submission(self.request.question, self.request.streams, on_outcome)
         if assignment := self._scheduler.submit(submission, now):
             self._begin(assignment)
         else:
             self._held = submission
         return assignment
-
-    def is_failure(self, status: int) -> bool:
-        """Whether a reply with this status should go to `on_failure`, and not to the client."""
-        return status >= 500
 
     def on_prefill_reply(self, body: bytes, now: float) -> None:
         """The prefill worker of a split request has answered with success."""
@@ -104,6 +121,7 @@ class RequestTracker:
         reader = UsageReader()
         reader.feed(body)
         self._learn(decision.prefill, reader.usage, now)
+        decision.prefill.target.worker.health.progress.open.pop(self, None)
 
     def on_no_handover(self, now: float) -> None:
         """The prefill worker offered no blocks, so the decoder computes the prompt itself."""
@@ -115,7 +133,11 @@ class RequestTracker:
         """The reply that the client will get has begun."""
         worker = self.assignment.decision.target.worker
         self._is_served = status < 300
-        self._awaits_token = self._is_served and self.request.streams
+        self.has_reply_begun = True
+        if self._is_served:
+            self._progress = worker.health.progress
+        if self._is_served and self.request.streams:
+            self._first_token = FirstTokenReader(self.request.api.name)
         if self._is_served and self.request.api.name == "responses":
             self._ids = IdReader()
         if status == 401 and worker.client and worker.client.key:
@@ -123,14 +145,19 @@ class RequestTracker:
 
     def on_chunk(self, chunk: bytes) -> None:
         """This runs for every streamed token, so it reads the clock itself, and only once."""
-        if self._awaits_token and self.request.api.first_token_mark in chunk:
+        if self._first_token is None:
+            if chunk[:1] != _COMMENT:
+                self._progress.outputs += 1
+        elif self._first_token.feed(chunk):
             self.on_first_token(time.monotonic())
         if self._ids and (id := self._ids.feed(chunk)):
             self._parts.homes.note(id, self.assignment.decision.target.worker.id)
         self._reader.feed(chunk)
 
     def on_first_token(self, now: float) -> None:
-        self._awaits_token = False
+        self._first_token = None
+        self._progress.outputs += 1
+        self._attempts.on_served(self.assignment.decision.target.worker, now)
         self._scheduler.first_token(self.assignment.reservation, now)
         self._parts.history.first_token_seconds.observe(now - self.arrived_at)
 
@@ -139,6 +166,8 @@ class RequestTracker:
         if not self._is_served:
             return
         decision = self.assignment.decision
+        self._first_token = None
+        self._attempts.on_served(decision.target.worker, now)
         usage = usage or self._reader.usage
         output_tokens = usage.output_tokens or max(0, self._reader.events - _STREAM_FRAMING_EVENTS)
         # A decoder counts the blocks that it pulled as cached, and those are not its own hits.
@@ -148,19 +177,27 @@ class RequestTracker:
             recorder.note(decision.context.prompt, arrived_at, output_tokens)
         self._release(now, output_tokens)
 
-    def on_failure(self, worker: Worker, why: str, now: float) -> bool:
+    def on_failure(self, worker: Worker, why: str, now: float, fault: Fault) -> bool:
         """An attempt failed before the client got anything. Return whether to submit again."""
-        self._blame(worker, why, now)
-        self._release(now)
-        self.failures.append((worker, why))
-        question = self.request.question
-        question.exclude = {*question.exclude, worker.id}
-        return len(self.failures) < _ATTEMPTS
+        self.on_last_failure(worker, why, now, fault)
+        retry_at = self._attempts.next_at(now)
+        self.retry_at = retry_at or 0.0
+        return retry_at is not None
 
-    def on_cut(self, why: str, now: float) -> None:
+    def on_last_failure(self, worker: Worker, why: str, now: float, fault: Fault) -> None:
+        """An attempt failed, and the front end cannot make another."""
+        if fault is Fault.OWN_LIMIT:
+            self._parts.limits.reached(why, now)
+        elif fault is not Fault.BUSY:
+            log.warning("Worker %s failed a request: %s", worker.id, why, extra=self._log_fields)
+        self._attempts.note(worker, why, fault, now)
+        self._release(now)
+
+    def on_cut(self, why: str, now: float, fault: Fault = Fault.FAILED) -> None:
         """The worker broke off a reply that the client has begun to get."""
         self._parts.history.fallbacks["stream_cut"] += 1
-        self._blame(self.assignment.decision.target.worker, f"its reply was cut: {why}", now)
+        worker = self.assignment.decision.target.worker
+        self.on_last_failure(worker, f"its reply was cut: {why}", now, fault)
 
     def on_rerouted(self, why_unfit: Callable[[Worker], str | None], now: float) -> bool:
         """A gateway used another worker, the only one that is fit. Return whether it is ours."""
@@ -189,24 +226,44 @@ class RequestTracker:
 
     def error(self) -> RouterError:
         """What to tell a client whose every attempt failed without a reply."""
-        causes = "; ".join(f"{worker.id}: {why}" for worker, why in self.failures)
+        if self.failures[-1].fault is Fault.OWN_LIMIT:
+            return self._parts.limits.refusal()
+        causes = "; ".join(f"{failure.worker.id}: {failure.why}" for failure in self.failures)
         return WorkerFailed("worker_failed", f"No worker answered ({causes}). Check their logs.")
 
     def finish(self, now: float) -> None:
         if self._held:
             self._scheduler.cancel(self._held, now)
             self._held = None
+        if self._assignment and (self._first_token or not self.has_reply_begun):
+            # Clients that give up early must not hide a worker that has stopped.
+            progress = self._assignment.decision.target.worker.health.progress
+            progress.is_owed |= self in progress.open
         self._release(now)
 
     def _begin(self, assignment: Assignment) -> None:
         self._assignment = assignment
         self._parts.history.fallbacks["retried"] += bool(self.failures)
-        for leg in (assignment.decision, assignment.decision.prefill):
-            if leg:
-                self._batches_before[leg.target] = leg.target.stream.batches
+        if not self.failures:
+            self._parts.retries.note_request()
+        for target in self._targets():
+            self._batches_before[target] = target.stream.batches
+            progress = target.worker.health.progress
+            progress.open[self] = partial(self._abandon, target.worker)
+            progress.kind = RequestKind(self.request.api.name, self.request.streams)
+
+    def _targets(self) -> list[Target]:
+        decision = self.assignment.decision
+        return [decision.target, decision.prefill.target] if decision.prefill else [decision.target]
+
+    def _abandon(self, worker: Worker, why: str) -> None:
+        if self.on_worker_lost:
+            self.on_worker_lost(worker, why)
 
     def _release(self, now: float, output_tokens: int | None = None) -> None:
         if self._assignment:
+            for target in self._targets():
+                target.worker.health.progress.open.pop(self, None)
             self._scheduler.release(
                 self._assignment.reservation,
                 now,
@@ -225,11 +282,3 @@ class RequestTracker:
         counted_otherwise = usage.prompt_tokens not in (None, request.question.prompt.length)
         if request.local_text and counted_otherwise and not worker.removed and worker.model:
             self._parts.on_miscount(self._parts.fleet.model(worker.model), request.local_text)
-
-    def _blame(self, worker: Worker, why: str, now: float) -> None:
-        log.warning("Worker %s failed a request: %s", worker.id, why, extra=self._log_fields)
-        if not worker.removed and worker.model:
-            is_last = worker.spec.role != "prefill" and all(
-                target.worker is worker for target in self._parts.fleet.model(worker.model).servers
-            )
-            worker.health.request_failed(why, now, is_last=is_last)

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from api.proxy.upstream import Upstream
+from api.proxy.upstream import NotConnected, Upstream
 from tests.support.engines import CHAT, open_stream
 from tests.support.router import eventually
 from tests.support.tools import need
@@ -174,7 +174,7 @@ async def test_a_worker_behind_tls_is_served_only_if_its_certificate_is_trusted(
     server = await asyncio.start_server(worker.serve, "127.0.0.1", 0, ssl=context)
     worker.url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
     worker.pieces = [WHOLE["chunks"]]
-    with pytest.raises(ssl.SSLCertVerificationError):
+    with pytest.raises(NotConnected, match="CERTIFICATE_VERIFY_FAILED"):
         await worker.ask()
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     worker.upstream = Upstream()

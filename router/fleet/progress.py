@@ -1,0 +1,55 @@
+"""Whether a worker that has work is getting on with it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+Abandon = Callable[[str], None]
+"""Ends one open request, and is told why."""
+
+
+class RequestKind(NamedTuple):
+    """What a trial request copies from real ones, so that it takes the same path in the engine."""
+
+    api: str = "completions"
+    streams: bool = False
+
+
+class Progress:
+    """Owns one worker's open requests, and how long it has owed output without giving any."""
+
+    __slots__ = ("_seen", "counters", "is_owed", "kind", "open", "outputs", "quiet_since")
+
+    def __init__(self) -> None:
+        self.open: dict[object, Abandon] = {}
+        self.outputs = 0
+        """Counts the chunks of its replies. Only a change matters."""
+        self.counters: float | None = None
+        """The sum of the engine's own figures that move with every step, if it has any."""
+        self.is_owed = False
+        """True where a client gave up waiting, and nothing has come from the worker since."""
+        self.kind = RequestKind()
+        self.quiet_since: float | None = None
+        self._seen = 0
+
+    def note_counters(self, counters: float | None) -> None:
+        self.outputs += None not in (counters, self.counters) and counters != self.counters
+        self.counters = counters
+
+    def observe(self, now: float, has_other_work: bool) -> bool:
+        """Return whether there has been output since the last call."""
+        has_moved = self.outputs != self._seen
+        self._seen = self.outputs
+        self.is_owed &= not has_moved
+        if not (self.open or self.is_owed or has_other_work):
+            self.quiet_since = None
+        elif has_moved or self.quiet_since is None:
+            self.quiet_since = now
+        return has_moved
+
+    def quiet_seconds(self, now: float) -> float:
+        return 0.0 if self.quiet_since is None else now - self.quiet_since
+
+    def abandon_all(self, why: str) -> None:
+        abandoned, self.open = self.open, {}
+        for abandon in abandoned.values():
+            abandon(why)

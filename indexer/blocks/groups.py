@@ -1,7 +1,7 @@
 """Cache groups of hybrid models, and the rule by which each allows a hit.
 
-One full-attention group, the main, gives blocks their positions and keys. The others list only
-some blocks, so they are kept by engine hash and consulted through the main's names for its keys.
+One full-attention group, the main group, gives blocks their positions and keys. Side groups list
+only some blocks, so they are kept by engine hash and reached through the main group's hashes.
 """
 
 from collections.abc import Iterable
@@ -47,10 +47,12 @@ def _blocks_needed(event: Stored) -> int:
         return 1
     if event.window_tokens:
         return max(1, -(-(event.window_tokens - 1) // event.block_size))
-    return _EVERY_BLOCK  # the rule that cannot claim too much, for kinds we do not know
+    return _EVERY_BLOCK  # an unknown kind gets the rule that cannot claim too much
 
 
 class CacheGroups:
+    """Owns a rank's side groups, and cuts a hit down to what they all allow."""
+
     def __init__(self) -> None:
         self.main: int | None = None
         self.side: dict[int, SideGroup] = {}
@@ -62,21 +64,22 @@ class CacheGroups:
 
     @property
     def main_is_stand_in(self) -> bool:
-        """A model with no full attention takes its keys from a windowed group."""
+        """Whether the keys come from a windowed group, as in a model with no full attention."""
         return self.main in self.side
 
     def offer_stand_in(self, event: Stored) -> None:
-        """A group that needs no blocks would allow any hit, so it cannot stand in."""
+        """Take keys from this side group if no group gives them, unless it would allow any hit."""
         if self.main is None and event.dense and self.side[event.group].needed:
             self.main = event.group
 
     def add_side(self, event: Stored) -> None:
         self.side[event.group] = SideGroup(event.block_size, _blocks_needed(event))
 
-    def rename(self, spine_tables: Iterable[BlockTable]) -> None:
+    def rebuild_names(self, main_tables: Iterable[BlockTable]) -> None:
+        """Map keys back to engine hashes, by which the side groups are consulted."""
         self.names = BlockTable()
         if self.side:
-            for table in spine_tables:
+            for table in main_tables:
                 table.report_names_to(self.names)
 
     def clear(self, tier: Tier) -> None:
@@ -85,7 +88,8 @@ class CacheGroups:
 
     def refine(self, prompt: Prompt, shape: Shape, found: Match) -> Match:
         """Cut a walk's answer down to what every cache group allows."""
-        size, keys = shape.block_size, prompt.keys(shape)
+        size = shape.block_size
+        keys = prompt.keys(shape)
         limits = [prompt.reusable] * len(Tier) if self.main_is_stand_in else found
         gpu, cpu, disk = (size * self.hit_blocks(keys, limits[t] // size, size, t) for t in Tier)
         return gpu, cpu, disk, max(gpu, found[EXPECTED] if found[EXPECTED] > found[0] else 0)

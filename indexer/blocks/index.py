@@ -13,6 +13,8 @@ BYTES_PER_BLOCK = 100
 
 
 class Index:
+    """Owns every rank's index, and keeps their blocks within one limit."""
+
     def __init__(self, max_blocks: int = sys.maxsize) -> None:
         self.max_blocks = max_blocks
         self.radix_tables = RadixTables()
@@ -27,7 +29,8 @@ class Index:
     def add_rank(self, traits: EngineTraits | None = None) -> RankIndex:
         id = self._unused_ids.pop() if self._unused_ids else len(self.ranks)
         rank = RankIndex(self.radix_tables, id, traits or EngineTraits(), self.note_relayout)
-        self.ranks[id], self._counted[id] = rank, 0
+        self.ranks[id] = rank
+        self._counted[id] = 0
         self.note_relayout()
         return rank
 
@@ -71,7 +74,7 @@ class Index:
         self._counted[rank.id] = entries
 
     def _shed(self, now: float) -> None:
-        """The largest rank pays, slowest tier first, so one flood cannot push others out.
+        """Drop the largest rank's slowest tier, so that one flood cannot push others out.
 
         A whole tier goes: blocks picked at random would break every chain in it anyway.
         """

@@ -131,7 +131,7 @@ class RankIndex:
 
     def open_tier(self, tier: Tier) -> None:
         self.main_group.open(tier)
-        self.groups.rename(self.main_group.tiers.values())
+        self.groups.rebuild_names(self.main_group.tiers.values())
 
     def clear_tier(self, tier: Tier) -> None:
         self.revision += 1
@@ -156,7 +156,7 @@ class RankIndex:
 
     def relayout(self, shape: Shape | None) -> None:
         self.learnt_shape = shape
-        self.groups.rename(self.main_group.tiers.values())
+        self.groups.rebuild_names(self.main_group.tiers.values())
         self._on_relayout()
 
     def close(self) -> None:

@@ -24,6 +24,7 @@ from router.state.records import StoreDown
 
 _ATTEMPTS = 20
 _ASKS = 5
+_WARNINGS = 3
 _REMEMBERED_STAMPS = 64
 _OFFER_SECONDS = 0.5
 _LEFT_UNREAD = "pushed batches left Redis before this replica read them"
@@ -40,6 +41,10 @@ class _Cursor:
     announced: int = 0
     applied: deque[int] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_STAMPS))
     overlooked: int = 0
+    """A batch that another replica says we may lack, until that has been checked."""
+    known_lost: deque[int] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_STAMPS))
+    warnings: list[Overlooked] = field(default_factory=list)
+    """Repeats still to send. What empties Redis often breaks the others' subscriptions too."""
     asks_left: int = 0
     """Above 0 while batches are missing that another replica may yet make up for."""
     offer: Offered | None = None
@@ -113,6 +118,11 @@ class SharedPushes:
         is_busy = cursor.overlooked or cursor.asks_left or cursor.offer or cursor.lock.locked()
         return cursor.stamp != head or not cursor.has_reached_end or bool(is_busy)
 
+    def repeat_warnings(self) -> None:
+        for cursor in self._cursors.values():
+            if cursor.warnings:
+                self._send(cursor.warnings.pop())
+
     async def catch_up(self, worker: Worker, head: int) -> None:
         cursor = self._cursor(worker)
         async with cursor.lock:
@@ -127,7 +137,7 @@ class SharedPushes:
 
     def note_overlooked(self, worker: Worker, stamp: int) -> None:
         cursor = self._cursor(worker)
-        if stamp not in cursor.applied:
+        if stamp not in cursor.applied and stamp not in cursor.known_lost:
             cursor.overlooked = stamp
 
     def note_want(self, worker: Worker, replica: str) -> None:
@@ -159,6 +169,7 @@ class SharedPushes:
         await self._read_log(worker, cursor, head)
         overlooked, cursor.overlooked = cursor.overlooked, 0
         if overlooked and overlooked not in cursor.applied:
+            cursor.known_lost.append(overlooked)
             cursor.lose(worker.streams.by_rank.values(), _LEFT_UNREAD)
         if worker.followers:  # no index can be loaded while a socket's events are applied to it
             cursor.asks_left = 0
@@ -231,7 +242,9 @@ class SharedPushes:
         if cursor.stamp <= position:  # the snapshot already has it
             return
         if entry.previous < position:  # its writer had not seen our last batch
-            self._send(Overlooked(worker.id, worker.identity, position))
+            warning = Overlooked(worker.id, worker.identity, position)
+            self._send(warning)
+            cursor.warnings = [warning] * _WARNINGS
         if entry.previous > position or (
             entry.previous < position and cursor.has_missed(entry.previous)
         ):

@@ -147,6 +147,7 @@ class Replica:
 
     async def _beat(self) -> None:
         self.load.beat(time.monotonic())
+        self._pushes.repeat_warnings()
 
     async def _poll(self, records: Records) -> None:
         """Poll Redis in case a notification was lost, and keep the push log short."""

@@ -7,6 +7,7 @@ import pytest
 import redis
 
 from router.replicas import replica, retention
+from router.replicas.pushes import SharedPushes
 from tests.support.events import batch, cleared, removed_prompt, stored_prompt
 from tests.support.redis_server import RedisServer
 from tests.support.router import eventually, free_port
@@ -168,6 +169,23 @@ async def test_a_push_whose_parent_left_redis_unread_is_reported_by_all(unaware_
     for router in (first, second):
         await until_overlap(router, PROMPT, 32)
         assert "parent" in await router.until_problem("a", "events_lost")
+
+
+async def test_a_replica_learns_of_a_missed_removal_although_the_first_warning_is_lost(
+    unaware_pair, redis_server, monkeypatch
+):
+    def miss_one(*arguments):
+        monkeypatch.setattr(SharedPushes, "note_overlooked", note)
+
+    note = SharedPushes.note_overlooked
+    monkeypatch.setattr(SharedPushes, "note_overlooked", miss_one)
+    first, second, reunite = unaware_pair
+    await first.push("a", *removed_prompt(OTHER))
+    redis_server.client.flushall()
+    await second.push("a", stored_prompt(PROMPT))
+    reunite()
+    await until_overlap(second, OTHER, 0)
+    await until_overlap(second, PROMPT, 96)
 
 
 async def test_replicas_that_each_missed_the_others_push_claim_nothing_removed(

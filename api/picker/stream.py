@@ -56,6 +56,7 @@ class GatewayStream:
         self._reply_mode = pb.FULL_DUPLEX_STREAMED
         self._headers: Headers = []
         self._is_reply_empty = False
+        self._is_reply_whole = False
         self._buffered_body = b""
         self._has_body = False
         self._has_trailers = False
@@ -185,20 +186,26 @@ class GatewayStream:
         while True:
             message = await self._read()
             if message.HasField("response_trailers"):
-                on_end()
+                self._end_reply(on_end)
                 return await self._write(pb.ProcessingResponse(response_trailers={}))
             chunk = message.response_body.body
             is_last = message.response_body.end_of_stream
             if chunk:
                 on_chunk(chunk)
             if is_last:
-                on_end()
+                self._end_reply(on_end)
             if self._reply_mode == pb.FULL_DUPLEX_STREAMED:
                 await self._return_body("response_body", chunk, is_last=is_last)
             else:
                 await self._write(pb.ProcessingResponse(response_body={}))
             if is_last:
                 return None
+
+    def _end_reply(self, on_end: Callable[[], None]) -> None:
+        # A gateway may cancel the stream as soon as it has the last message, which is no abort.
+        self._is_reply_whole = True
+        self.on_lost = None
+        on_end()
 
     async def _return_body(self, phase: str, body: bytes, *, is_last: bool) -> None:
         for start in range(0, len(body) or 1, _PIECE_BYTES):
@@ -239,7 +246,8 @@ class GatewayStream:
         try:
             await self._context.write(message)
         except grpc.aio.BaseError:
-            raise ClientLeft from None
+            if not self._is_reply_whole:
+                raise ClientLeft from None
 
 
 def _metadata(message: pb.ProcessingRequest, namespace: str, key: str) -> Any:

@@ -39,7 +39,7 @@ class _Handler(BaseHTTPRequestHandler):
         self._reply(pages.get(self.path))
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = json.loads(self._read_body())
         if self.path != "/v1/completions":
             return self._reply(None)
         self.server.keys.add(self.headers["Authorization"])
@@ -47,6 +47,15 @@ class _Handler(BaseHTTPRequestHandler):
         usage["prompt_tokens_details"] = {"cached_tokens": 0}
         answer = {"choices": [{"index": 0, "text": self.server.name}], "usage": usage}
         return self._stream(answer) if body.get("stream") else self._reply(answer)
+
+    def _read_body(self):
+        if length := self.headers["Content-Length"]:
+            return self.rfile.read(int(length))
+        body = b""  # Behind a gateway, the body comes in chunks.
+        while size := int(self.rfile.readline(), 16):
+            body += self.rfile.read(size + 2)[:-2]
+        self.rfile.readline()
+        return body
 
     def _reply(self, body):
         payload = json.dumps(body).encode()

@@ -12,6 +12,7 @@ from tests.support.cluster import CHART, Refused, only, render, run
 
 pytestmark = pytest.mark.slow
 BUNDLED = {"redis": {"bundled": {"enabled": True}}}
+PICKER = {"enabled": True, "pool": {"matchLabels": {"app": "vllm"}}}
 
 
 def config_of(objects):
@@ -46,6 +47,12 @@ def test_the_chart_lints_with_its_example():
         ({"config": {"drain_seconds": 900}}, "Set shutdown.drainSeconds"),
         ({"config": {"polcy": "overlap"}}, "polcy"),
         ({"config": {"policy": "best"}}, "balanced"),
+        ({"config": {"picker_port": 9002}}, "Set picker.port"),
+        ({"picker": PICKER | {"enabled": False}}, "needs picker.enabled"),
+        ({"picker": PICKER | {"port": 8080}}, "must all differ"),
+        ({"picker": PICKER, "discovery": {"pool": "own"}}, "only one of picker.pool"),
+        ({"picker": PICKER, "discovery": {"podSelector": "a=b"}}, "Drop discovery.podSelector"),
+        ({"picker": PICKER, "discovery": {"namespace": "gpu"}}, "share a namespace"),
         ({"replicas": 1}, "replicas"),
         ({"listen": {"port": 99999}}, "listen.port"),
         ({"serviceAccount": {"create": False}}, "needs serviceAccount.name"),
@@ -96,6 +103,32 @@ def test_without_pod_discovery_the_router_has_no_token_and_no_role():
     assert config_of(objects)["discover_dns"] == "engines:8000"
     assert pod_of(objects)["spec"]["automountServiceAccountToken"] is False
     assert "Role" not in {o["kind"] for o in objects}
+
+
+def test_the_picker_stays_inside_the_cluster_and_its_policy():
+    picker = PICKER | {"tls": False, "pool": PICKER["pool"] | {"targetPorts": [8000, 8001]}}
+    policy = {"enabled": True, "workers": {"matchLabels": {"app": "vllm"}}}
+    objects = render({"picker": picker, "networkPolicy": policy, "service": {"type": "NodePort"}})
+
+    def open_ports(name):
+        return [
+            p["port"] for p in only(objects, "NetworkPolicy", name)["spec"]["ingress"][0]["ports"]
+        ]
+
+    assert "--no-picker-tls" in pod_of(objects)["spec"]["containers"][0]["args"]
+    assert only(objects, "Service", "demo-kvrouter-picker")["spec"]["type"] == "ClusterIP"
+    assert len(only(objects, "Service", "demo-kvrouter")["spec"]["ports"]) == 1
+    assert open_ports("demo-kvrouter") == [8080, 9002, 9003]
+    assert open_ports("demo-kvrouter-workers.llm") == [8000, 8001]
+
+
+def test_values_kept_from_a_chart_without_the_picker_still_render():
+    def pod(values):
+        return pod_of(render(values))["spec"]
+
+    assert pod({"picker": None, "discovery": {"pool": None}}) == pod({})
+    unset = dict.fromkeys(["port", "healthPort", "tls", "pool"])
+    assert pod({"picker": unset | {"enabled": True}}) == pod({"picker": {"enabled": True}})
 
 
 def test_the_autoscaler_owns_the_replica_count():

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from tests.support.envoy import EnvoyConfig, running_envoy
+from tests.support.ext_proc import Exchange, channel
 from tests.support.router import Client, free_port
 
 
@@ -30,5 +31,20 @@ def start_gateway(start_router, start_envoy):
         port = free_port()
         router = await start_router(*workers, picker_port=port, **settings)
         return await start_envoy(port, envoy), router
+
+    return start
+
+
+@pytest.fixture
+def start_picker(start_router, cleanup):
+    """Returns a router whose `exchange()` opens an ext_proc stream, with no Envoy between."""
+
+    async def start(*workers, **settings):
+        port = free_port()
+        router = await start_router(*workers, picker_port=port, picker_tls=False, **settings)
+        open_channel = await cleanup.enter_async_context(channel(port))
+        router.picker_port = port
+        router.exchange = lambda: Exchange(open_channel)
+        return router
 
     return start

@@ -24,6 +24,7 @@ from router.scheduling.submission import Assignment, Deliver, Submission
 from router.scheduling.usage import IdReader, Usage, UsageReader
 from router.telemetry.history import DecisionHistory
 from router.telemetry.recorder import Recorder
+from router.telemetry.requests.record import RequestRecord
 from router.tenants.tenant import Tenant
 
 log = logging.getLogger(__name__)
@@ -60,12 +61,14 @@ class RequestTracker:
         request: ParsedRequest,
         arrived_at: float,
         log_fields: Mapping[str, str | None] | None = None,
+        record: RequestRecord | None = None,
     ) -> None:
         self._parts = parts
         self._scheduler = parts.scheduler
         self.request = request
         self.arrived_at = arrived_at
         self._log_fields = log_fields or {}
+        self.record = record or RequestRecord()
         self._attempts = Attempts(
             parts.fleet, parts.retries, parts.history.fallbacks, request.question
         )
@@ -102,15 +105,16 @@ class RequestTracker:
         def on_outcome(outcome: Assignment | RouterError) -> None:
             self._held = None
             if isinstance(outcome, Assignment):
-                self._begin(outcome)
+                self._begin(outcome, now + outcome.held_seconds)
             deliver(outcome)
 
         self._parts.limits.check_room(len(self._scheduler.ledger.open), now)
         submission = Submission(self.request.question, self.request.streams, on_outcome)
         if assignment := self._scheduler.submit(submission, now):
-            self._begin(assignment)
+            self._begin(assignment, now)
         else:
             self._held = submission
+            self.record.held_since = now
         return assignment
 
     def on_prefill_reply(self, body: bytes, now: float) -> None:
@@ -159,6 +163,7 @@ class RequestTracker:
         self._progress.outputs += 1
         self._attempts.on_served(self.assignment.decision.target.worker, now)
         self._scheduler.first_token(self.assignment.reservation, now)
+        self.record.first_token_at = now
         self._parts.history.first_token_seconds.observe(now - self.arrived_at)
 
     def on_end(self, now: float, usage: Usage | None = None) -> None:
@@ -175,6 +180,7 @@ class RequestTracker:
         if recorder := self._parts.recorder:
             arrived_at = time.time() - (now - self.arrived_at)
             recorder.note(decision.context.prompt, arrived_at, output_tokens)
+        self.record.output_tokens = output_tokens or usage.output_tokens
         self._release(now, output_tokens)
 
     def on_failure(self, worker: Worker, why: str, now: float, fault: Fault) -> bool:
@@ -190,6 +196,7 @@ class RequestTracker:
             self._parts.limits.reached(why, now)
         elif fault is not Fault.BUSY:
             log.warning("Worker %s failed a request: %s", worker.id, why, extra=self._log_fields)
+        self.record.on_attempt_failed(why, now)
         self._attempts.note(worker, why, fault, now)
         self._release(now)
 
@@ -241,8 +248,9 @@ class RequestTracker:
             progress.is_owed |= self in progress.open
         self._release(now)
 
-    def _begin(self, assignment: Assignment) -> None:
+    def _begin(self, assignment: Assignment, now: float) -> None:
         self._assignment = assignment
+        self.record.on_assigned(assignment.decision, assignment.held_seconds, now)
         self._parts.history.fallbacks["retried"] += bool(self.failures)
         if not self.failures:
             self._parts.retries.note_request()
@@ -278,6 +286,7 @@ class RequestTracker:
         if usage is None:
             return
         usage = usage if request.is_comparable else Usage()
+        self.record.on_usage(usage.prompt_tokens, usage.cached_tokens)
         check_reply(leg, usage, self._batches_before[leg.target], now)
         counted_otherwise = usage.prompt_tokens not in (None, request.question.prompt.length)
         if request.local_text and counted_otherwise and not worker.removed and worker.model:

@@ -3,14 +3,16 @@
 import time
 from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
 from router.fleet.fleet import Fleet
 from router.fleet.worker import Worker
+from router.policy.balanced import BACKLOG_WEIGHT
 from router.policy.decision import Decision
+from router.policy.shortlist import LARGE_FLEET
 from router.telemetry.popular import PopularPrefixes
 
 HISTORY_STEP_SECONDS = 2.0
@@ -73,7 +75,7 @@ class DecisionHistory:
         if now >= self.next_sample_at:
             cost = _SAMPLE_SECONDS_PER_CANDIDATE * max(_SHOWN_CANDIDATES, len(leg.costs or ()))
             self.next_sample_at = max(self.next_sample_at, now - _SAMPLE_BURST_SECONDS) + cost
-            self.latest.append(_summary(decision))
+            self.latest.append(summary_of(decision))
             self.popular.note(decision, now)
 
     def advance(self) -> None:
@@ -95,18 +97,34 @@ def candidates_of(decision: Decision) -> list[dict[str, Any]]:
         (decision.costs or {}).items(),
         key=lambda item: (item[0] is not decision.target, item[1].get("total", 0.0)),
     )
-    return [
+    candidates: list[dict[str, Any]] = [
         {
             "worker": target.worker.id,
             "dp_rank": target.rank,
             "overlap_tokens": decision.context.reach(target)[0],
             "costs": costs,
+            "expected_seconds": _expected_seconds(costs),
         }
         for target, costs in ranked
     ]
+    totals = [costs.get("total") for _, costs in ranked[:2]]
+    if len(totals) == 2 and totals[0] is not None and totals[0] == totals[1]:
+        candidates[0]["tie_break"] = _tie_break(decision, len(ranked))
+    return candidates
 
 
-def _summary(decision: Decision) -> dict[str, Any]:
+def _expected_seconds(costs: Mapping[str, float]) -> float | None:
+    """The time to its first token, without the weights and penalties that steer the choice."""
+    return costs["backlog"] / BACKLOG_WEIGHT + costs["prefill"] if "total" in costs else None
+
+
+def _tie_break(decision: Decision, candidates: int) -> str:
+    if candidates > LARGE_FLEET:
+        return "shortlist"
+    return "prompt_hash" if decision.context.is_cached else "longest_idle"
+
+
+def summary_of(decision: Decision) -> dict[str, Any]:
     leg = decision.prefill or decision
     return {
         "at": time.time(),

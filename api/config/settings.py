@@ -63,6 +63,11 @@ class Settings(RouterOptions, BaseSettings):
     )
     drain_seconds: int = Field(120, ge=0, description="How long streams may run after SIGTERM.")
     keep_alive_seconds: int = Field(75, gt=0, description="Keep it above your ingress's own.")
+    client_timeout_seconds: float = Field(
+        20.0, gt=0, description="How long a request's headers may take, or its body pause."
+    )
+    tls_cert: Path | None = Field(None, description="Serve HTTPS with this PEM certificate chain.")
+    tls_key: Path | None = Field(None, description="The certificate's PEM private key.")
     picker_port: int | None = Field(
         None, ge=0, le=65535, description="Serve a gateway's ext_proc calls on this port."
     )
@@ -115,7 +120,7 @@ class Settings(RouterOptions, BaseSettings):
             )
         return port
 
-    @field_validator("state_dir", "record", "kubeconfig", "tenants_file")
+    @field_validator("state_dir", "record", "kubeconfig", "tls_cert", "tls_key", "tenants_file")
     @classmethod
     def _expand_home(cls, path: Path | None) -> Path | None:
         return path and Path(os.path.expanduser(path))

@@ -20,9 +20,9 @@ from api.http.asgi import (
     JSON_TYPE,
     Call,
     ClientLeft,
-    read_body,
     send_error,
 )
+from api.http.fast_path import FastPath
 from api.http.openapi import build_schema
 from api.http.routes import AtOnce, Key, PlainRoute, Routes
 from router.core.errors import (
@@ -35,8 +35,12 @@ from router.core.errors import (
     explained,
     quoted,
 )
+from router.core.json_cost import require_affordable
+from router.core.memory import MemoryBudget, MemoryCharge
 
 log = logging.getLogger(__name__)
+_METHODS_WITH_BODY = ("POST", "PUT", "PATCH")
+_UNGROUPED = Routes()
 
 
 class TableEntry(NamedTuple):
@@ -50,19 +54,27 @@ class Application(FastAPI):
     """Owns the one table of routes, and checks every request against it."""
 
     def __init__(
-        self, access: Access, max_body_bytes: int, requests: Counter[tuple[str, int]], **about: Any
+        self,
+        access: Access,
+        memory: MemoryBudget,
+        max_body_bytes: int,
+        requests: Counter[tuple[str, int]],
+        **about: Any,
     ) -> None:
         """`requests` is counted up by label and status."""
         quiet = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
         super().__init__(redoc_url=None, telemetry=quiet, **about)  # type: ignore[arg-type]
         self._access = access
+        self._memory = memory
+        self.closed_connections: Counter[str] = Counter()
+        """Those that the router closed itself, by cause."""
         self._max_body_bytes = max_body_bytes
         self._requests = requests
         self._groups = {id(route): Routes("none") for route in self.routes}  # /docs and its schema
         self._by_path: dict[str, list[TableEntry]] = {}
         self._with_parameters: list[TableEntry] = []
         self._in_picker: set[int] = set()
-        self.fast_paths: dict[bytes, AtOnce] = {}
+        self.fast_paths: dict[bytes, FastPath] = {}
         """The POST routes that may be answered from the HTTP parser, by URL."""
         self.router.middleware_stack = _run_found_route
         self.add_exception_handler(RequestValidationError, _raise_as_ours)
@@ -77,7 +89,7 @@ class Application(FastAPI):
         """Call once every route is declared. One that is in no group needs the admin key."""
         for route in self.routes:
             assert isinstance(route, Route | Mount), "Declare routes in a Routes group."
-            group = self._groups.get(id(route)) or Routes()
+            group = self._groups.get(id(route), _UNGROUPED)
             label = (isinstance(route, PlainRoute) and route.label) or group.label
             methods = (isinstance(route, Route) and route.methods) or {"GET", "HEAD"}
             entry = TableEntry(route, group.key, label, methods)
@@ -88,7 +100,9 @@ class Application(FastAPI):
             else:
                 self._by_path.setdefault(route.path, []).append(entry)
             if isinstance(route, PlainRoute) and route.at_once:
-                self.fast_paths[route.path.encode()] = partial(self._at_once, entry, route.at_once)
+                self.fast_paths[route.path.encode()] = FastPath(
+                    partial(self._at_once, entry, route.at_once), partial(self._admit, entry)
+                )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         label = "other"
@@ -101,14 +115,9 @@ class Application(FastAPI):
                 self._access.check(scope, key)
             if scope["method"] not in methods:
                 raise WrongMethod(", ".join(sorted({m for e in entries for m in e.methods})))
-            body = await read_body(scope, receive, self._max_body_bytes)
-            call = Call(scope, body, receive, send)
-            if isinstance(route, PlainRoute):
-                if route.param_convertors:
-                    scope["path_params"] = route.matches(scope)[1]["path_params"]
-                status = await route.handler(call)
-            else:
-                status = await self._through_fastapi(route, call)
+            status = await self._run(
+                entries[0], Call(scope, receive, send, MemoryCharge(self._memory))
+            )
         except RouterError as error:
             status = await send_error(send, error)
         except ClientLeft:
@@ -128,6 +137,30 @@ class Application(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
         """Leave out the outermost layer, which would answer errors that `__call__` answers."""
         return super().build_middleware_stack().app  # type: ignore[attr-defined, no-any-return]
+
+    async def _run(self, entry: TableEntry, call: Call) -> int:
+        route = entry.route
+        try:
+            if entry.key != "none" and call.scope["method"] in _METHODS_WITH_BODY:
+                await call.read_body(self._max_body_bytes)
+            if not isinstance(route, PlainRoute):
+                return await self._through_fastapi(route, call)
+            if route.param_convertors:
+                call.scope["path_params"] = route.matches(call.scope)[1]["path_params"]
+            return await route.handler(call)
+        finally:
+            call.drop_body()  # A traceback may keep the call until the next full collection.
+            call.charge.release()
+
+    def _admit(self, entry: TableEntry, scope: Scope, size: int) -> MemoryCharge | None:
+        charge = MemoryCharge(self._memory)
+        try:
+            if entry.key != "none":
+                self._access.check(scope, entry.key)
+            charge.add(size)
+        except RouterError:
+            return None
+        return charge
 
     def _entries_at(self, path: str, method: str) -> list[TableEntry]:
         """The route that takes this method, or else all that are at this path."""
@@ -160,6 +193,9 @@ class Application(FastAPI):
 
     async def _through_fastapi(self, route: Route | Mount, call: Call) -> int:
         """Bodies are JSON whatever their Content-Type, as on the plain routes."""
+        if call.body:
+            max_work = self._groups.get(id(route), _UNGROUPED).max_work
+            call.charge.add(2 * await require_affordable(call.utf8, max_work))
         status = 500
         unread = [{"type": "http.request", "body": call.utf8}]
         headers = [JSON_TYPE, *(pair for pair in call.scope["headers"] if pair[0] != JSON_TYPE[0])]

@@ -9,16 +9,17 @@ from starlette.types import Receive, Scope, Send
 from router.core.errors import (
     Overloaded,
     RouterError,
-    TooLarge,
     Unauthorized,
     Unavailable,
     WrongMethod,
 )
-from router.core.text import as_utf8
+from router.core.memory import REQUEST_BYTES, IncomingBody, MemoryCharge
+from router.core.text import as_utf8_in_turns
 
 Headers = Sequence[tuple[bytes, bytes]]
 JSON_TYPE = (b"content-type", b"application/json")
 CLIENT_LEFT = 499
+MSGPACK_ARRAYS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 GATEWAY_RELAY = "kvrouter.gateway_relay"
 """A key of the ASGI scope, set only for requests that a gateway puts to the endpoint picker."""
 _RETRY_AFTER = (b"retry-after", b"1")
@@ -33,17 +34,40 @@ class Call:
     """One request with its whole body, and the channels on which to answer it."""
 
     scope: Scope
-    body: bytes
     receive: Receive
     send: Send
-    _utf8: bytes | None = None
+    charge: MemoryCharge
+    body: bytes = b""
+    utf8: bytes = b""
+    """The body for a JSON parser."""
 
-    @property
-    def utf8(self) -> bytes:
-        """The body for a JSON parser. This is the one place where its encoding is settled."""
-        if self._utf8 is None:
-            self._utf8 = as_utf8(self.body)
-        return self._utf8
+    async def read_body(self, max_bytes: int) -> None:
+        """Receive the body within the memory budget, and settle its encoding."""
+        promised = int(header(self.scope, b"content-length") or 0)
+        # An empty request is never refused, as it may be the one that releases a reservation.
+        incoming = IncomingBody(self.charge, max_bytes, promised) if promised else None
+        while True:
+            message = await self.receive()
+            if message["type"] != "http.request":
+                raise ClientLeft
+            if piece := message.get("body"):
+                incoming = incoming or IncomingBody(self.charge, max_bytes)
+                incoming.add(piece)
+            if not message.get("more_body"):
+                break
+        self.body = self.utf8 = incoming.take() if incoming else b""
+        if self.body and self.body[0] not in MSGPACK_ARRAYS:
+            self.utf8 = await as_utf8_in_turns(self.body, self.charge)
+
+    def keep_only(self, other_bytes: int) -> None:
+        """Parsing is over, so count only the body and these bytes that were made from it."""
+        copy_bytes = 0 if self.utf8 is self.body else len(self.utf8)
+        self.charge.settle(REQUEST_BYTES + len(self.body) + copy_bytes + other_bytes)
+
+    def drop_body(self, other_bytes: int = 0) -> None:
+        """The body will not be sent again."""
+        self.body = self.utf8 = b""
+        self.keep_only(other_bytes)
 
 
 Handler = Callable[[Call], Awaitable[int]]
@@ -55,27 +79,6 @@ def header(scope: Scope, name: bytes) -> bytes | None:
         if key == name:
             return value  # type: ignore[no-any-return]
     return None
-
-
-async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
-    if int(header(scope, b"content-length") or 0) > limit:
-        raise _too_large(limit)
-    pieces, size = [], 0
-    while True:
-        message = await receive()
-        if message["type"] != "http.request":
-            raise ClientLeft
-        piece: bytes = message.get("body", b"")
-        size += len(piece)
-        if size > limit:
-            raise _too_large(limit)
-        pieces.append(piece)
-        if not message.get("more_body"):
-            return b"".join(pieces)
-
-
-def _too_large(limit: int) -> TooLarge:
-    return TooLarge("body_too_large", f"The body is larger than max_body_bytes, {limit} bytes.")
 
 
 async def send_bytes(send: Send, status: int, body: bytes, headers: Headers = (JSON_TYPE,)) -> int:

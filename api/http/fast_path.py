@@ -4,62 +4,103 @@ A task, an ASGI exchange and a second write cost as much as the decision itself.
 unusual, every error included, is handed to uvicorn as if this had never looked at it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from typing import NamedTuple
 
 from api.http.connection import Connection
 from api.http.routes import AtOnce
+from router.core.memory import MemoryCharge
 
 _LARGEST_BODY_BYTES = 1 << 20
+_MOST_PIECES = 1024
 _REPLY = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
 
 
-def fast_path_protocol(routes: Mapping[bytes, AtOnce], max_body_bytes: int) -> type[Connection]:
-    limit = min(_LARGEST_BODY_BYTES, max_body_bytes)
+class FastPath(NamedTuple):
+    answer: AtOnce
+    admit: Callable[..., MemoryCharge | None]
+    """From a scope and a body's size to its charge. None without the route's key, or room."""
 
-    class FastPathConnection(Connection):
-        _pieces: list[bytes] | None = None
 
-        def on_headers_complete(self) -> None:
-            parser = self.parser
-            if (
-                self.url in routes
-                and (self.cycle is None or self.cycle.response_complete)
-                and not (self.expect_100_continue or self.flow.write_paused)
-                and 0 < int(dict(self.headers).get(b"content-length", 0)) <= limit
-                and parser.get_method() == b"POST"
-                and parser.get_http_version() == "1.1"
-                and parser.should_keep_alive()
-                and not parser.should_upgrade()
-            ):
-                self._pieces = []
-            else:
-                super().on_headers_complete()
+def fast_path_protocol(routes: dict[bytes, FastPath], max_body_bytes: int) -> type[Connection]:
+    class Configured(FastPathConnection):
+        _routes = routes
+        _limit = min(_LARGEST_BODY_BYTES, max_body_bytes)
 
-        def on_body(self, body: bytes) -> None:
-            if self._pieces is None:
-                super().on_body(body)
-            else:
-                self._pieces.append(body)
+    return Configured
 
-        def on_message_complete(self) -> None:
-            if self._pieces is not None:
-                if reply := routes[self.url](self.scope, b"".join(self._pieces)):
-                    self._pieces = None
-                    self.transport.write(_REPLY % (len(reply), reply))
-                    self.on_response_complete()
-                    return
-                self._hand_over(self._pieces)
-            super().on_message_complete()
 
-        def shutdown(self) -> None:
-            if self._pieces is not None:  # Otherwise the connection would pass for idle.
-                self._hand_over(self._pieces)
-            super().shutdown()
+class FastPathConnection(Connection):
+    """Collects a fast route's body itself, and starts no task for it."""
 
-        def _hand_over(self, pieces: list[bytes]) -> None:
-            self._pieces = None
-            self._unset_keepalive_if_required()  # A pipelined reply may have just armed the timer.
-            super().on_headers_complete()
-            super().on_body(b"".join(pieces))
+    _routes: dict[bytes, FastPath]
+    _limit: int
+    _pieces: list[bytes] | None = None
+    _length = 0
+    _charge: MemoryCharge | None = None
 
-    return FastPathConnection
+    @property
+    def is_idle(self) -> bool:
+        return self._pieces is None and super().is_idle
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._pieces is None:
+            return
+        # A body that is kept between reads needs the route's key, and its place in the budget.
+        self._charge = self._charge or self._routes[self.url].admit(self.scope, self._length)
+        if self._charge is None or len(self._pieces) > _MOST_PIECES:
+            self._hand_over(self._pieces)
+
+    def begin_request(self) -> None:
+        parser = self.parser
+        if (
+            self.url in self._routes
+            and (self.cycle is None or self.cycle.response_complete)
+            and not (self.expect_100_continue or self.flow.write_paused)
+            and 0 < (length := int(dict(self.headers).get(b"content-length", 0))) <= self._limit
+            and parser.get_method() == b"POST"
+            and parser.get_http_version() == "1.1"
+            and parser.should_keep_alive()
+        ):
+            self._pieces = []
+            self._length = length
+        else:
+            super().begin_request()
+
+    def add_to_request(self, body: bytes) -> None:
+        if self._pieces is None:
+            super().add_to_request(body)
+        else:
+            self._pieces.append(body)
+
+    def end_request(self) -> None:
+        if self._pieces is not None:
+            if reply := self._routes[self.url].answer(self.scope, b"".join(self._pieces)):
+                self._forget_body()
+                self.transport.write(_REPLY % (len(reply), reply))
+                self.on_response_complete()
+                return
+            self._hand_over(self._pieces)
+        super().end_request()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._forget_body()
+        super().connection_lost(exc)
+
+    def shutdown(self) -> None:
+        if self._pieces is not None:  # Otherwise the connection would pass for idle.
+            self._hand_over(self._pieces)
+        super().shutdown()
+
+    def _hand_over(self, pieces: list[bytes]) -> None:
+        self._forget_body()
+        self._unset_keepalive_if_required()  # A pipelined reply may have just armed the timer.
+        super().begin_request()
+        super().add_to_request(b"".join(pieces))
+
+    def _forget_body(self) -> None:
+        self._pieces = None
+        if self._charge:
+            self._charge.release()
+            self._charge = None

@@ -16,21 +16,30 @@ Shape = type | Json
 AtOnce = Callable[[Any, bytes], bytes | None]
 """From a request's ASGI scope and body to a JSON reply. None means that it has changed nothing."""
 SCHEMA_REFERENCE = "#/components/schemas/{name}"
+_PYDANTIC_WORK = 1 << 20  # Each value may become an error, which costs far more than parsing it.
 
 
 class Routes(APIRouter):
     """A group of routes that need the same key. A group that names none needs the admin key."""
 
     def __init__(
-        self, key: Key = "admin", label: str = "other", *, in_picker: bool = False, **options: Any
+        self,
+        key: Key = "admin",
+        label: str = "other",
+        *,
+        in_picker: bool = False,
+        max_work: int = _PYDANTIC_WORK,
+        **options: Any,
     ) -> None:
         """`label` names these routes in `kvrouter_requests_total`.
 
         With `in_picker`, a gateway's clients reach them too, through the endpoint picker.
+        `max_work` bounds a body that FastAPI validates, in the units of `json_cost`.
         """
         super().__init__(**options)
         self.key: Key = key
         self.label = label
+        self.max_work = max_work
         self.in_picker = in_picker
 
     def plain(

@@ -21,6 +21,7 @@ def create_app(service: Service, access: Access, upstream: Upstream) -> Applicat
     metrics = Metrics(service)
     app = Application(
         access,
+        service.memory,
         service.options.max_body_bytes,
         metrics.requests,
         title="kvrouter",

@@ -4,56 +4,30 @@ import asyncio
 import errno
 import gc
 import logging
+import os
 import signal
 import socket
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from urllib.parse import urlsplit
-
-import uvicorn
 
 from api.config.settings import Settings, is_loopback
 from api.config.tenants_file import TenantsSource
 from api.http.access import Access
-from api.http.application import Application
-from api.http.fast_path import fast_path_protocol
 from api.proxy.upstream import Upstream
 from api.server.app import create_app
 from api.server.gateway import start_picker
+from api.server.http_server import BACKLOG, Server
+from api.server.tls import load_certificate
 from router.core.errors import BadInput, CannotStart
 from router.core.machine import allow_many_files
 from router.fleet.spec import WorkerSpec, bracketed
 from router.service.service import Service
 
-if TYPE_CHECKING:
-    from api.picker.server import PickerServer
-
 log = logging.getLogger(__name__)
-_BACKLOG = 4096
-
-
-class Server(uvicorn.Server):
-    picker: "PickerServer | None" = None
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals are ours: uvicorn would raise them again before the last snapshot is saved."""
-        yield
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Requests that outlast the drain end here, while the service is still whole."""
-        picker = [self.picker.drain(lambda: self.force_exit)] if self.picker else []
-        await asyncio.gather(super().shutdown(sockets), *picker)
-        left = list(self.server_state.tasks)
-        for task in left:
-            task.cancel()
-        await asyncio.gather(*left, return_exceptions=True)
-
-    def stop(self) -> None:
-        """A second call cuts the drain short."""
-        self.force_exit, self.should_exit = self.should_exit, True
+_STDERR = 2
 
 
 class Running(NamedTuple):
@@ -69,7 +43,7 @@ def listen(host: str, port: int) -> socket.socket:
             host.strip("[]"), port, type=socket.SOCK_STREAM
         )[0]
         both = family == socket.AF_INET6 and address[0] == "::" and socket.has_dualstack_ipv6()
-        bound = socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+        bound = socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
     except (OSError, UnicodeError) as error:
         cause = {
             errno.EADDRINUSE: "the port is already in use. Free it, or give another --port",
@@ -85,6 +59,7 @@ def listen(host: str, port: int) -> socket.socket:
 async def running(settings: Settings) -> AsyncIterator[Running]:
     tenants = TenantsSource(settings)
     access = Access(settings, tenants.directory)
+    certificate = load_certificate(settings.tls_cert, settings.tls_key)
     with listen(settings.host, settings.port) as listener:
         host, port = listener.getsockname()[:2]
         vet = partial(_vet_worker, access, host, port)
@@ -95,11 +70,13 @@ async def running(settings: Settings) -> AsyncIterator[Running]:
             await service.start()
             _vet_known_workers(service, vet)
             app = create_app(service, access, upstream)
-            server = Server(_configuration(app, settings))
+            server = Server(app, settings, service.memory.limit_bytes, certificate)
             server.picker = await start_picker(settings, app, lambda: service.ready)
             stopped = asyncio.create_task(server.serve([listener]))
             try:
-                yield Running(f"http://{bracketed(host)}:{port}", service, server, stopped)
+                yield Running(
+                    f"{server.scheme}://{bracketed(host)}:{port}", service, server, stopped
+                )
             finally:
                 server.should_exit = True
                 await stopped
@@ -112,14 +89,24 @@ async def running(settings: Settings) -> AsyncIterator[Running]:
 async def serve(settings: Settings) -> None:
     allow_many_files()
     async with running(settings) as router:
+        loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, router.server.stop)
+            loop.add_signal_handler(number, router.server.stop)
+        loop.add_signal_handler(signal.SIGHUP, _on_hangup, router.server, os.isatty(_STDERR))
         gc.freeze()  # or each full collection walks every imported module, for tens of ms
         log.info(
             "Listening on %s; the dashboard is there, and the API's manual at /docs", router.url
         )
         await router.stopped
     log.info("Stopped")
+
+
+def _on_hangup(server: Server, had_terminal: bool) -> None:
+    """Operators send SIGHUP to ask for a reload, and a terminal sends it when it closes."""
+    if had_terminal and not os.isatty(_STDERR):
+        server.should_exit = True
+    else:
+        log.info("SIGHUP changes nothing: certificates and tenants are read when they change")
 
 
 def _vet_worker(access: Access, host: str, port: int, spec: WorkerSpec) -> None:
@@ -142,21 +129,3 @@ def _vet_known_workers(service: Service, vet: Callable[[WorkerSpec], None]) -> N
             vet(worker.spec)
     except BadInput as error:
         raise CannotStart(str(error)) from None
-
-
-def _configuration(app: Application, settings: Settings) -> uvicorn.Config:
-    return uvicorn.Config(
-        app,
-        http=fast_path_protocol(app.fast_paths, settings.max_body_bytes),
-        ws="none",
-        interface="asgi3",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        date_header=False,
-        backlog=_BACKLOG,
-        timeout_keep_alive=settings.keep_alive_seconds,
-        timeout_graceful_shutdown=settings.drain_seconds,
-    )

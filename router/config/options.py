@@ -74,4 +74,7 @@ class RouterOptions(BaseModel):
     max_blocks: int | None = Field(
         None, gt=0, description="Indexed blocks. Default: what fits in half the memory."
     )
+    memory_budget_bytes: int | None = Field(
+        None, ge=1 << 20, description="For requests and reservations. Default: a quarter of memory."
+    )
     max_requests: int = Field(100_000, gt=0, description="Requests and reservations in flight.")

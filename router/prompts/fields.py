@@ -2,20 +2,25 @@
 
 import asyncio
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
-from msgspec import Raw
 
 from indexer.events.decode import DECODE_ERRORS
 from indexer.kernel import cut_tokens
 from router.core.errors import BadInput
+from router.core.json_cost import FieldSpan, field_spans, parsed_bytes, too_complex
+from router.core.memory import MemoryCharge
 from router.prompts.text import Json
 
-_MAX_VALUES = 250_000
+_CUT_AT_ONCE_BYTES = 8 << 20
+_MAX_CUT_TOKENS = 8 << 20
 _SLICE_BYTES = 512 << 10
-_SMALL_FIELD_BYTES = 64 << 10
+_SKIMMED_BYTES = 512 << 10
+_SKIM_MEMORY_BYTES = 16 << 20
+_LONGEST_NAME_BYTES = 1024
 _PROMPT_FIELDS = ("prompt", "messages", "input")
+_NEVER_ESTIMATED = ("token_ids", "block_hashes")
 
 
 class DecodedBody(NamedTuple):
@@ -25,7 +30,9 @@ class DecodedBody(NamedTuple):
     """A list of token ids that was cut out of the body. Its field is then null."""
     is_plain_json: bool = True
     is_skimmed: bool = False
-    """True where the body had too many values, so that its first bytes stand in for its prompt."""
+    """True where the body was too costly to read, so its first bytes stand in for its prompt."""
+    memory_bytes: int = 0
+    """The most that `fields` take."""
 
 
 def bad_json(error: Exception) -> BadInput:
@@ -35,51 +42,113 @@ def bad_json(error: Exception) -> BadInput:
     return BadInput("bad_json", f"The body is not JSON: {cause.get(type(error), error)}.")
 
 
-async def decode_body(utf8: bytes, *token_fields: bytes) -> DecodedBody:
-    """The first of `token_fields` that holds token ids is read by the kernel."""
-    body, tokens = utf8, None
-    for name in token_fields:
-        if tokens is None:
-            body, tokens = cut_tokens(body, name)
-    if len(body) > _SLICE_BYTES and await _has_too_many_values(body):
-        return DecodedBody(_skim(body), len(utf8), tokens, False, True)
+async def decode_body(
+    utf8: bytes, *token_fields: bytes, charge: MemoryCharge | None = None
+) -> DecodedBody:
+    """The first of `token_fields` that holds token ids is read by the kernel.
+
+    `charge` grows by what the fields take, and by one more copy for whoever tokenizes them.
+    """
+    body, tokens = await without_tokens(utf8, *token_fields, charge=charge)
+    size = await parsed_bytes(body)
+    if charge:
+        charge.add(_SKIM_MEMORY_BYTES if size is None else size + len(body))
+    if size is None:
+        return DecodedBody(await _skim(body), len(utf8), tokens, False, True, _SKIM_MEMORY_BYTES)
+    fields, is_plain_json = _decode(body)
+    if not isinstance(fields, dict):
+        raise BadInput("bad_json", "The body must be a JSON object.")
+    return DecodedBody(fields, len(utf8), tokens, is_plain_json, False, size)
+
+
+async def without_tokens(
+    utf8: bytes, *names: bytes, charge: MemoryCharge | None = None
+) -> tuple[bytes, bytes | None]:
+    """Return the body with null in place of a list of token ids, and those ids, packed."""
+    if names and len(utf8) > _CUT_AT_ONCE_BYTES:
+        return await _cut_from_large(utf8, names, charge)
+    for name in names:
+        body, tokens = cut_tokens(utf8, name)
+        if tokens is not None:
+            if charge:
+                charge.add(len(body) + len(tokens))
+            return body, tokens
+    return utf8, None
+
+
+async def _cut_from_large(
+    utf8: bytes, names: tuple[bytes, ...], charge: MemoryCharge | None
+) -> tuple[bytes, bytes | None]:
+    spans = await _spans_by_name(utf8)
+    for span in filter(None, (spans.get(name.decode()) for name in names)):
+        if tokens := await _read_tokens(utf8, span, charge):
+            if charge:
+                charge.add(len(utf8) - (span.end - span.colon))
+            view = memoryview(utf8)
+            return b"".join([view[: span.colon], b":null", view[span.end :]]), tokens
+    return utf8, None
+
+
+async def _read_tokens(utf8: bytes, span: FieldSpan, charge: MemoryCharge | None) -> bytes | None:
+    """Each slice of the list is dressed as a body of its own, for the kernel to read."""
+    pieces: list[bytes] = []
+    count = 0
+    start = span.colon + 1
+    while start < span.end:
+        end = utf8.find(b",", start + _SLICE_BYTES, span.end)
+        end = span.end if end < 0 else end
+        if end - start > 2 * _SLICE_BYTES:
+            return None
+        opening = b'{"t":[' if pieces else b'{"t":'
+        closing = b"]}" if end < span.end else b"}"
+        rest, tokens = cut_tokens(opening + utf8[start:end] + closing, b"t")
+        if tokens is None or b"".join(rest.split()) != b'{"t":null}':
+            return None
+        count += utf8.count(b",", start, end) + 1
+        if count > _MAX_CUT_TOKENS:
+            raise too_complex(f"A list may have {_MAX_CUT_TOKENS} token ids.")
+        if charge:
+            charge.add(2 * len(tokens))
+        pieces.append(tokens)
+        start = end + 1
+        await asyncio.sleep(0)
+    return b"".join(pieces)
+
+
+def _decode(text: bytes) -> tuple[Any, bool]:
+    """Also return whether it is strict JSON."""
     try:
-        fields, is_plain_json = msgspec.json.decode(body), True
+        return msgspec.json.decode(text), True
     except DECODE_ERRORS as error:
         # Engines read JSON with Python's own parser, which lets NaN and lone surrogates through.
         try:
-            fields, is_plain_json = json.loads(body), False
+            return json.loads(text), False
         except (ValueError, RecursionError):
             raise bad_json(error) from None
-    if not isinstance(fields, dict):
-        raise BadInput("bad_json", "The body must be a JSON object.")
-    return DecodedBody(fields, len(utf8), tokens, is_plain_json)
 
 
-async def _has_too_many_values(body: bytes) -> bool:
-    """Making objects of millions would stop the loop for seconds. This errs on the high side."""
-    values = 0
-    for start in range(0, len(body), _SLICE_BYTES):
-        values += sum(body.count(mark, start, start + _SLICE_BYTES) for mark in b",[{")
-        if values > _MAX_VALUES:
-            return True
-        await asyncio.sleep(0)
-    return False
+async def _spans_by_name(utf8: bytes) -> dict[str, FieldSpan]:
+    spans = await field_spans(utf8)
+    return {
+        str(_decode(utf8[span.start : span.colon])[0]): span
+        for span in spans
+        if span.colon - span.start <= _LONGEST_NAME_BYTES
+    }
 
 
-def _skim(body: bytes) -> Json:
-    """Read only the small fields, and a question's flat list of hashes."""
-    try:
-        raw_fields = msgspec.json.decode(body, type=dict[str, Raw])
-        fields = {
-            name: msgspec.json.decode(raw)
-            for name, raw in raw_fields.items()
-            if len(raw) <= _SMALL_FIELD_BYTES and name not in _PROMPT_FIELDS
-        }
-        if hashes := raw_fields.get("block_hashes"):
-            fields["block_hashes"] = msgspec.json.decode(hashes, type=list[int] | None)
-    except DECODE_ERRORS as error:
-        raise bad_json(error) from None
-    if any(name in raw_fields for name in _PROMPT_FIELDS):
+async def _skim(body: bytes) -> Json:
+    """Read the smallest fields only. The engine will say if the rest is not JSON."""
+    spans = await _spans_by_name(body)
+    fields = {}
+    room = _SKIMMED_BYTES
+    for name, span in sorted(spans.items(), key=lambda item: item[1].end - item[1].colon):
+        if name in _PROMPT_FIELDS:
+            continue
+        room -= span.end - span.colon
+        if room >= 0:
+            fields[name] = _decode(body[span.colon + 1 : span.end])[0]
+        elif name in _NEVER_ESTIMATED:
+            raise too_complex(f"Send fewer `{name}`, and only whole numbers.")
+    if any(name in spans for name in _PROMPT_FIELDS):
         fields["prompt"] = body[:_SLICE_BYTES].decode("latin-1")
     return fields

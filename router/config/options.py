@@ -51,6 +51,9 @@ class RouterOptions(BaseModel):
     kubeconfig: Path | None = Field(None, description="Default: the Pod's account, or $KUBECONFIG.")
 
     hold: bool = Field(True, description="Hold proxied requests while their worker is backed up.")
+    admission: bool = Field(
+        True, description="Hold cold requests while returning sessions fill the caches."
+    )
     max_held: int = Field(4096, ge=0, description="Requests held at once, before 429.")
     max_wait_seconds: float = Field(60.0, gt=0, description="How long one is held, before 429.")
     reservation_seconds: float = Field(300.0, gt=0, description="When a reservation expires.")

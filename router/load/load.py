@@ -1,5 +1,6 @@
 """The work that one rank has been given and has not finished."""
 
+import math
 from collections import Counter
 
 from indexer.kernel.packed import hashes_in, pack_hashes
@@ -8,16 +9,16 @@ _BACKLOG_FLOOR = 0.1  # A first token that is overdue is still to come.
 # Short prefills ride along in decode steps, so some of them leave a worker as good as idle.
 _SHORT_SECONDS, _SLACK_SECONDS = 0.02, 0.5
 GAUGES_STALE_SECONDS = 15.0
-_SAMPLE_TOKENS = 512
+SAMPLE_TOKENS = 512
 
 
 def sample_keys(keys: bytes, block_size: int) -> bytes:
     """The key of the block in which each 512 tokens of a prompt end."""
     blocks = hashes_in(keys)
-    if _SAMPLE_TOKENS % block_size == 0:
-        step = _SAMPLE_TOKENS // block_size
+    if SAMPLE_TOKENS % block_size == 0:
+        step = SAMPLE_TOKENS // block_size
         return memoryview(keys).cast("Q")[step - 1 :: step].tobytes()
-    ends = range(_SAMPLE_TOKENS, len(blocks) * block_size + 1, _SAMPLE_TOKENS)
+    ends = range(SAMPLE_TOKENS, len(blocks) * block_size + 1, SAMPLE_TOKENS)
     # Several samples may end in one large block, and each needs a name of its own.
     return pack_hashes(blocks[(end - 1) // block_size] ^ end for end in ends)
 
@@ -33,6 +34,7 @@ class Load:
         "awaited_seconds",
         "awaiting",
         "capacity_tokens",
+        "cold_sent_at",
         "eviction_share",
         "gauges_at",
         "outside_running",
@@ -52,6 +54,7 @@ class Load:
         self.unstarted = 0  # These requests are not known to have had their first token.
         self._sample_users: Counter[int] = Counter()
         self._samples = 0
+        self.cold_sent_at = -math.inf  # Only this replica's cold requests count.
         self.turn = 0  # Ties go to the rank whose last request had the earliest turn.
         self.eviction_share = 0.0  # It is 0 with room to spare, and 1 when fresh blocks go.
         # These prefills count until their first token is seen.
@@ -76,7 +79,7 @@ class Load:
     @property
     def distinct_tokens(self) -> int:
         """Tokens in flight, with a prefix that several requests share counted once."""
-        return self.tokens - _SAMPLE_TOKENS * (self._samples - len(self._sample_users))
+        return self.tokens - SAMPLE_TOKENS * (self._samples - len(self._sample_users))
 
     def add_request(self, tokens: int, sampled_keys: bytes) -> None:
         self.requests += 1

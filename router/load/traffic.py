@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from router.load.returns import Returns
 from router.load.speed import Pace
 
 _SMOOTHING = 0.02
@@ -28,6 +29,9 @@ class Traffic:
 
     def __init__(self) -> None:
         self.pace = Pace()
+        self.returns = Returns()
+        self.cache_full_at = -math.inf
+        """When a cold request last had to wait for room in a cache."""
         self.turn = 0
         self.output_tokens = 256.0
         self.prompt_tokens = self.uncached_tokens = 1024.0

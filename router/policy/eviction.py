@@ -10,7 +10,7 @@ from router.load.traffic import Traffic
 
 _TELLING_REVISITS = 0.05
 _FULL_SHARE = 0.25
-_SMALLEST_FULL_TOKENS = 16_384
+SMALLEST_FULL_TOKENS = 16_384
 
 
 def rate_evictions(targets: Sequence[Target], traffic: Traffic, now: float) -> None:
@@ -26,6 +26,6 @@ def _victim_age(target: Target, now: float) -> float:
     """A removal from a cache that holds little does not show that it is full."""
     index, capacity = target.index, target.worker.capacity_tokens
     held = len(index.main_group.tiers[Tier.GPU]) * index.shape.block_size
-    if held < (_FULL_SHARE * capacity if capacity else _SMALLEST_FULL_TOKENS):
+    if held < (_FULL_SHARE * capacity if capacity else SMALLEST_FULL_TOKENS):
         return math.inf
     return max(1e-3, now - index.eviction_age.oldest_at)

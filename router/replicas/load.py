@@ -44,6 +44,10 @@ class SharedLoad:
         # A release can overtake the opening, or a listing that was already on its way.
         self._ended: OrderedDict[str, None] = OrderedDict()
 
+    @property
+    def count(self) -> int:
+        return len(self.heard_at)
+
     def charged(self, target: Target, seconds: float, prediction: Prediction | None) -> None:
         self._send(Charged(target.worker.id, target.rank, seconds, prediction))
 
@@ -109,7 +113,7 @@ class SharedLoad:
             reservation.predict(opened.prediction, now)
             if opened.id in self._ended:
                 return
-            self._ledger.enter(reservation, now)
+            self._scheduler.mirror(reservation, now)
         if opened.started:
             self._scheduler.first_token(reservation, now, tell=False)
 

@@ -105,6 +105,19 @@ class Chooser:
         is_as_warm = (other.prefill or other).overlap_tokens >= leg.overlap_tokens
         return other if is_as_warm or policy in _BLIND_REASONS else decision
 
+    def prefill_candidates(self, question: Question) -> Sequence[Target]:
+        """The targets that could compute the prompt if none of it were cached."""
+        model = self.fleet.model(question.model)
+        servers = _eligible(model.servers, question, ())
+        if not servers:
+            raise _no_worker(model, question)
+        if not question.may_split or servers[0].worker.id == question.bound_to:
+            return servers
+        prefillers = _eligible(model.prefillers, question, ())
+        if not prefillers:
+            return servers
+        return [*prefillers, *(t for t in servers if t.worker.spec.role != "decode")]
+
     def note_sent(
         self, decision: Decision, seconds: float, prompt_id: int | None, now: float
     ) -> None:

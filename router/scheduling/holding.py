@@ -6,7 +6,8 @@ from router.core.errors import RouterError
 from router.fleet.worker import Target
 from router.policy.decision import Decision
 from router.scheduling.chooser import Chooser
-from router.scheduling.queue import HeldRequest, PendingChoice
+from router.scheduling.held import HeldRequest, PendingChoice
+from router.scheduling.queue import HoldingQueue
 
 BACKED_UP_SECONDS = 0.2
 _CHOICE_SECONDS = 0.5
@@ -33,6 +34,7 @@ class HoldingPass:
 
     def __init__(self, chooser: Chooser, base_model: str, now: float) -> None:
         self._chooser = chooser
+        self._base_model = base_model
         self._now = now
         self._waiting_seconds: dict[Target, float] = {}
         self._offers_left = self._renewals_left = _DECISIONS_PER_PASS
@@ -45,11 +47,9 @@ class HoldingPass:
             self._has_servers = False
             self._free = frozenset[Target]()
 
-    def outcomes(
-        self, waiting: Sequence[HeldRequest]
-    ) -> Iterator[tuple[HeldRequest, Decision | RouterError]]:
+    def outcomes(self, queue: HoldingQueue) -> Iterator[tuple[HeldRequest, Decision | RouterError]]:
         """The caller counts each decision's load before it takes the next."""
-        for held in waiting:
+        for held in queue.by_model.get(self._base_model, ()):
             # With no server at all the walk goes on, so that each request gets its refusal.
             if self._has_servers and not self._free:
                 return

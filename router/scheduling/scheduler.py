@@ -3,30 +3,38 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol
 
 from router.config.options import RouterOptions
 from router.core.errors import NotFound, Overloaded, RouterError
 from router.fleet.worker import Target
+from router.load.traffic import Traffic
 from router.policy.decision import Decision, Question
 from router.policy.prediction import Prediction, offer_to_healer, prediction_for
+from router.scheduling.admission import AdmissionPass, Gate
 from router.scheduling.chooser import Chooser
+from router.scheduling.held import HeldRequest
 from router.scheduling.holding import HoldingPass, is_backed_up
 from router.scheduling.learning import learn_from_first_token, learn_from_reply
 from router.scheduling.ledger import Ledger, is_callers
-from router.scheduling.queue import HeldRequest, HoldingQueue
+from router.scheduling.queue import HoldingQueue
 from router.scheduling.reservation import Reservation
 from router.scheduling.submission import Assignment, Submission
+from router.scheduling.warmth import is_warm
 from router.telemetry.history import DecisionHistory
 from router.tenants.accounts import Accounts
 
 _PASS_SECONDS = 0.02  # Backlogs also drain by the clock, which no event announces.
+_COLD_PASS_SECONDS = 0.1  # Half of the backlog that a free worker may still have.
 _REFRESH_SECONDS = 0.5
 
 
 class Peers(Protocol):
     """The other replicas, which mirror this one's load."""
 
+    @property
+    def count(self) -> int: ...
     def charged(self, target: Target, seconds: float, prediction: Prediction | None) -> None: ...
     def opened(self, reservation: Reservation) -> None: ...
     def started(self, id: str) -> None: ...
@@ -66,12 +74,19 @@ class Scheduler:
     def submit(self, submission: Submission, now: float) -> Assignment | None:
         """None if the request is held. Its `deliver` is then called once, from a later `tick`."""
         decision = self.decide(submission.question, now)
-        may_hold = self._options.hold and submission.deliver is not None
-        if may_hold and (decision.base_model in self.queue.by_model or is_backed_up(decision, now)):
-            self.queue.add(submission, decision, now)
-            self._wake(now)
-            return None
+        if self._options.hold and submission.deliver is not None:
+            self._note_return(decision)
+            is_ruled = self._is_ruled(decision.context.traffic)
+            if self._must_wait(decision, is_ruled, now):
+                self.queue.add(submission, decision, now, is_cold=is_ruled)
+                self._wake(now)
+                return None
         return self._assign(submission, decision, now, 0.0)
+
+    def mirror(self, reservation: Reservation, now: float) -> None:
+        """Count a request that another replica has sent."""
+        self.ledger.enter(reservation, now)
+        self.queue.note_sent(reservation.sampled_keys)
 
     def cancel(self, submission: Submission, now: float) -> None:
         """Forget a request if it is still held."""
@@ -158,16 +173,42 @@ class Scheduler:
         last = self._refreshed_at
         if last is None or now - last >= _REFRESH_SECONDS:
             self._chooser.refresh(now, 0.0 if last is None else now - last)
+            self.queue.expire_places(now)
             self._refreshed_at = now
         for reservation in self.ledger.overdue(now):
             self._history.fallbacks["reservation_expired"] += reservation.id in self.ledger.open
             self.release(reservation, now)
         if now >= self.next_wake:
-            self.next_wake = now + _PASS_SECONDS
+            self.next_wake = now + _COLD_PASS_SECONDS
             self._refuse_overdue(now)
             self._offer_workers(now)
             if not self.queue.size:
                 self.next_wake = math.inf
+
+    @property
+    def replicas(self) -> int:
+        return 1 + self.peers.count if self.peers else 1
+
+    def _is_ruled(self, traffic: Traffic) -> bool:
+        """Whether the admission rule is on. It would only slow traffic that does not return."""
+        return self._options.admission and traffic.returns.are_common
+
+    def _note_return(self, decision: Decision) -> None:
+        # The retry of a refused request is no returning session.
+        if self._options.admission and not self.queue.has_place_for(decision):
+            context = decision.context
+            shape = self._chooser.fleet.model(decision.base_model).shape
+            prompt = context.prompt
+            context.traffic.returns.note(prompt.keys(shape), shape.block_size, prompt.length)
+
+    def _must_wait(self, decision: Decision, is_ruled: bool, now: float) -> bool:
+        has_queue = decision.base_model in self.queue.by_model
+        if not is_ruled:
+            return has_queue or is_backed_up(decision, now)
+        if is_warm(decision.context):
+            return False
+        model = self._chooser.fleet.model(decision.base_model)
+        return has_queue or not Gate(model, self.replicas, now).admits(decision, waited=0.0)
 
     def _wake(self, now: float) -> None:
         if now < self.next_wake and self.queue.size:
@@ -177,17 +218,27 @@ class Scheduler:
     def _refuse_overdue(self, now: float) -> None:
         for held in self.queue.overdue(now):
             self.queue.refused_total += 1
+            self.queue.keep_place(held, now)
             waited = f"{self._options.max_wait_seconds:g} s"
             message = f"No worker had room within {waited}. Retry later, or add workers."
             self._deliver(held, Overloaded("queue_timeout", message), now)
 
     def _offer_workers(self, now: float) -> None:
-        for base_model, waiting in list(self.queue.by_model.items()):
-            walk = HoldingPass(self._chooser, base_model, now)
-            for held, outcome in walk.outcomes(list(waiting)):
+        for base_model in list(self.queue.by_model):
+            walk = self._pass_for(base_model, now)
+            if isinstance(walk, HoldingPass):
+                self.next_wake = min(self.next_wake, now + _PASS_SECONDS)
+            for held, outcome in walk.outcomes(self.queue):
                 self._deliver(held, outcome, now)
             if walk.is_cut_short:
                 self._wake(now)
+
+    def _pass_for(self, base_model: str, now: float) -> HoldingPass | AdmissionPass:
+        with suppress(RouterError):  # The plain pass refuses the requests of a model that is gone.
+            model = self._chooser.fleet.model(base_model)
+            if model.servers and self._is_ruled(model.traffic):
+                return AdmissionPass(self._chooser, model, self.replicas, now)
+        return HoldingPass(self._chooser, base_model, now)
 
     def _deliver(self, held: HeldRequest, outcome: Decision | RouterError, now: float) -> None:
         submission = held.submission
@@ -212,6 +263,8 @@ class Scheduler:
         first_leg.context.traffic.turn += 1
         self._chooser.note_sent(decision, first_leg.seconds, None, now)
         self._history.note(decision, now)
+        if not is_warm(first_leg.context):
+            first_leg.target.load.cold_sent_at = now
         reservation = self.ledger.reserve(
             decision, submission.tenant, now, watched=submission.watched, expires=submission.expires
         )
@@ -221,4 +274,5 @@ class Scheduler:
                 reserved.predict(prediction_for(leg, self._options, now), now)
                 if self.peers:
                     self.peers.opened(reserved)
+        self.queue.note_sent(reservation.sampled_keys)
         return Assignment(decision, reservation, held_seconds)

@@ -1,0 +1,33 @@
+"""Tells warm requests, which add little to any cache, from cold ones."""
+
+import math
+
+from indexer.kernel.packed import hashes_in
+from router.load.load import SAMPLE_TOKENS, sample_keys
+from router.load.speed import prefill_work
+from router.policy.context import RoutingContext
+from router.policy.decision import Decision
+
+_WARM_SHARE = 0.8
+_WARM_SECONDS = 0.2
+
+
+def least_prefill_seconds(context: RoutingContext) -> float:
+    """The prefill on the worker that caches most of the prompt, in any tier."""
+    return prefill_work(context.best_tokens, context.prompt.length) * context.traffic.pace.prefill
+
+
+def is_warm(context: RoutingContext) -> bool:
+    return (
+        context.best_tokens >= _WARM_SHARE * context.prompt.length
+        or least_prefill_seconds(context) <= _WARM_SECONDS
+    )
+
+
+def warming_key(decision: Decision) -> int | None:
+    """The first sampled key that lies deep enough in the prompt for a hit on it to be warm."""
+    prompt = decision.context.prompt
+    shape = decision.target.index.shape
+    samples = hashes_in(sample_keys(prompt.keys(shape), shape.block_size))
+    depth = min(math.ceil(_WARM_SHARE * prompt.length / SAMPLE_TOKENS), len(samples))
+    return samples[depth - 1] if depth else None

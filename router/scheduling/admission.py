@@ -10,7 +10,7 @@ from indexer.events.model import Tier
 from router.core.errors import RouterError
 from router.fleet.model import Model
 from router.fleet.worker import Target
-from router.policy.decision import Decision
+from router.policy.decision import Decision, Question
 from router.policy.eviction import SMALLEST_FULL_TOKENS
 from router.scheduling.chooser import Chooser
 from router.scheduling.held import HeldRequest
@@ -33,6 +33,12 @@ def cache_tokens(target: Target) -> int | None:
         return None
     held = len(index.main_group.tiers[Tier.GPU]) * index.shape.block_size
     return held if held >= SMALLEST_FULL_TOKENS else None
+
+
+def _limits_of(question: Question) -> Hashable:
+    """Questions that are alike in this can use the same workers."""
+    needs = (question.may_split, question.needs_url, question.why_unfit)
+    return (question.model, question.bound_to, needs, *question.exclude)
 
 
 class Gate:
@@ -104,13 +110,13 @@ class AdmissionPass:
         blocked: set[Hashable] = set()
         for held in waiting:
             question = held.submission.question
-            limits = (question.model, question.bound_to, question.may_split, *question.exclude)
+            limits = _limits_of(question)
             if limits in blocked:
                 continue
             if not self._may_decide():
                 return
             try:
-                eligible = self._chooser.prefill_candidates(question)
+                eligible = self._chooser.prefill_candidates(question, self._now)
             except RouterError as error:
                 yield held, error
                 continue

@@ -105,15 +105,15 @@ class Chooser:
         is_as_warm = (other.prefill or other).overlap_tokens >= leg.overlap_tokens
         return other if is_as_warm or policy in _BLIND_REASONS else decision
 
-    def prefill_candidates(self, question: Question) -> Sequence[Target]:
+    def prefill_candidates(self, question: Question, now: float) -> Sequence[Target]:
         """The targets that could compute the prompt if none of it were cached."""
         model = self.fleet.model(question.model)
-        servers = _eligible(model.servers, question, ())
+        servers = self._candidates(model.servers, question, (), now)
         if not servers:
             raise _no_worker(model, question)
         if not question.may_split or servers[0].worker.id == question.bound_to:
             return servers
-        prefillers = _eligible(model.prefillers, question, ())
+        prefillers = self._candidates(model.prefillers, question, (), now)
         if not prefillers:
             return servers
         return [*prefillers, *(t for t in servers if t.worker.spec.role != "decode")]

@@ -91,6 +91,8 @@ RULES: dict[str, _Rule] = {
     "lmetric": _lmetric,
 }
 
+READ_ACTIVE_BLOCKS = ("dynamo", "dynamo-tuned")  # Counting them is slow, and only these need it.
+
 
 def as_policy(rule: _Rule, states: dict[Target, WorkerState]) -> Policy:
     def policy(context: RoutingContext, targets: Sequence[Target], costs: Costs | None) -> Target:

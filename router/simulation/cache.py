@@ -19,17 +19,18 @@ class PrefixCache:
         return len(self._users) + self._private
 
     def hit_blocks(self, blocks: Sequence[int]) -> int:
-        return next((at for at, block in enumerate(blocks) if block not in self), len(blocks))
+        users, idle = self._users, self._idle
+        for at, block in enumerate(blocks):
+            if block not in users and block not in idle:
+                return at
+        return len(blocks)
 
     def fits(self, hits: Sequence[int], fresh: int) -> bool:
-        return (
-            self.used_blocks + sum(block in self._idle for block in hits) + fresh <= self.capacity
-        )
+        return self.used_blocks + sum(map(self._idle.__contains__, hits)) + fresh <= self.capacity
 
     def admit(self, hits: Sequence[int], fresh: int) -> list[int]:
         """Pin a request's hits and make room for its other blocks. Return what was evicted."""
-        for block in hits:
-            self._pin(block)
+        self._pin(hits)
         self._private += fresh
         excess = min(len(self._idle), self.used_blocks + len(self._idle) - self.capacity)
         return [self._idle.popitem(last=False)[0] for _ in range(excess)]
@@ -37,22 +38,27 @@ class PrefixCache:
     def name(self, blocks: Sequence[int]) -> int:
         """Turn computed blocks into cached ones. Return how many of the first were known."""
         known = self.hit_blocks(blocks)
-        for block in blocks:
-            self._pin(block)
+        self._pin(blocks)
         self._private -= len(blocks)
         return known
 
     def release(self, named: Sequence[int], private: int) -> None:
         self._private -= private
+        users, idle = self._users, self._idle
         for block in reversed(named):
-            self._users[block] -= 1
-            if not self._users[block]:
-                del self._users[block]
-                self._idle[block] = None
+            if (count := users.pop(block)) > 1:
+                users[block] = count - 1
+            else:
+                idle[block] = None
 
     def clear_idle(self) -> None:
         self._idle.clear()
 
-    def _pin(self, block: int) -> None:
-        self._idle.pop(block, None)
-        self._users[block] = self._users.get(block, 0) + 1
+    def _pin(self, blocks: Sequence[int]) -> None:
+        users, idle = self._users, self._idle
+        for block in blocks:
+            if block in users:
+                users[block] += 1
+            else:
+                idle.pop(block, None)
+                users[block] = 1

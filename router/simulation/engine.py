@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 from indexer.events.model import Event, Removed, Stored
 from indexer.kernel.packed import pack_hashes
 from router.simulation.cache import PrefixCache
+from router.simulation.offload import CpuTier
 from router.telemetry.trace import TRACE_BLOCK
 
 CHUNK_TOKENS = 8192
@@ -25,12 +26,22 @@ class Hardware(NamedTuple):
     pair: float
     read: float
     cache_tokens: int
+    load: float = 0.0
+    """The seconds to copy a token's KV from the CPU tier to the GPU."""
+    cpu_tokens: int = 0
+
+    def seconds_alone(self, cached: int, length: int, output: int) -> float:
+        """What a request takes on an idle worker."""
+        tokens = length - min(cached, (length - 1) // TRACE_BLOCK * TRACE_BLOCK)
+        prefill = tokens * (self.token + self.pair * (length - tokens / 2))
+        decode_step = self.step + self.token + self.read * (length + output / 2)
+        return math.ceil(tokens / CHUNK_TOKENS) * self.step + prefill + (output - 1) * decode_step
 
 
 # Estimates from the hardware's specifications, not measurements.
 HARDWARE = {
-    "8b": Hardware(6e-3, 27e-6, 1.2e-9, 47e-9, 430_000),
-    "70b": Hardware(10e-3, 42e-6, 0.75e-9, 15e-9, 1_300_000),
+    "8b": Hardware(6e-3, 27e-6, 1.2e-9, 47e-9, 430_000, 5e-6),
+    "70b": Hardware(10e-3, 42e-6, 0.75e-9, 15e-9, 1_300_000, 2e-6),
 }
 
 
@@ -41,6 +52,9 @@ class Job:
     output: int
     blocks: Sequence[int]
     """The keys of its full blocks, which also serve as the engine's hashes."""
+    pause: float = 0.0
+    ideal_seconds: float = 0.0
+    """What it would take alone, with a perfect cache."""
     cached: int = 0
     computed: int = 0
     private_blocks: int = 0
@@ -67,6 +81,8 @@ class SimulatedEngine:
     def __init__(self, hardware: Hardware) -> None:
         self._hardware = hardware
         self.cache = PrefixCache(hardware.cache_tokens // TRACE_BLOCK)
+        self._cpu = CpuTier(hardware.cpu_tokens // TRACE_BLOCK) if hardware.cpu_tokens else None
+        self._loading_seconds = 0.0
         self.waiting: deque[Job] = deque()
         self.events: list[Event] = []
         self.busy_until = math.inf
@@ -100,6 +116,8 @@ class SimulatedEngine:
             if job.computed == job.length:
                 self._prefilling.remove(job)
                 job.first_token_at = now
+                if self._cpu:
+                    self.events += self._cpu.store(job.blocks)
                 self._kv_tokens += job.length + 1
                 last_step = self._steps + job.output - 1
                 heapq.heappush(self._decoding, (last_step, next(self._order), job))
@@ -124,7 +142,8 @@ class SimulatedEngine:
             chunks.append((job, tokens))
             budget -= tokens
         if chunks:
-            self._plan = _Plan(now, seconds, 1, chunks)
+            self._plan = _Plan(now, seconds + self._loading_seconds, 1, chunks)
+            self._loading_seconds = 0.0
         elif decoding:
             steps = self._decoding[0][0] - self._steps
             self._plan = _Plan(now, seconds + hardware.read * decoding * (steps - 1) / 2, steps)
@@ -147,6 +166,12 @@ class SimulatedEngine:
             self.events.append(Removed(pack_hashes(evicted)))
         job.cached = job.computed = len(hits) * TRACE_BLOCK
         job.private_blocks = fresh
+        if self._cpu:
+            reusable = job.blocks[: (job.length - 1) // TRACE_BLOCK]
+            loaded = self._cpu.reach(reusable, len(hits)) * TRACE_BLOCK - job.cached
+            self._cache_chunk(job, loaded)
+            self._loading_seconds += loaded * self._hardware.load
+            job.cached += loaded
         self._prefilling.append(self.waiting.popleft())
         return True
 

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import Progress, TaskID
 
 from router.core.errors import quoted
 from router.simulation.engine import HARDWARE, Hardware
-from router.simulation.run import POLICY_NAMES, Result, Simulation
-from router.simulation.workload import Arrival, arrivals_of, pooled_hit_rate
+from router.simulation.results import Result
+from router.simulation.run import POLICY_NAMES, Simulation
+from router.simulation.workload import Arrival, OpenLoop, arrivals_of, pooled_hit_rate
 from router.telemetry.trace import read_trace
 
 
@@ -102,9 +103,13 @@ def compare(setup: Setup, names: Sequence[str]) -> Comparison:
             step = f"Simulating {name} ({number} of {len(names)})"
             if not console.is_terminal:
                 console.print(step)
-            task = progress.add_task(step, total=len(arrivals))
+            task = progress.add_task(step, total=1)
             simulation = Simulation(name, [setup.hardware] * setup.workers, hold=setup.hold)
-            results[name] = simulation.run(arrivals, partial(progress.advance, task))
+            results[name] = simulation.play(OpenLoop(arrivals), partial(_show, progress, task))
             progress.remove_task(task)
     pooled = pooled_hit_rate(arrivals, setup.workers * setup.hardware.cache_tokens)
     return Comparison(setup, arrivals, pooled, results)
+
+
+def _show(progress: Progress, task: TaskID, share: float) -> None:
+    progress.update(task, completed=share)

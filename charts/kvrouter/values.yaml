@@ -72,6 +72,14 @@ keys:
   # ingest-key, worker-key and hf-token.
   existingSecret: ""
 
+# Teams with their own keys, shares and caches; see docs/tenants.md. They are mounted from a
+# Secret, and a change reaches the routers without a restart.
+tenants:
+  # For example: [{name: search, keys: [KEY], weight: 3, cache_salt: SECRET}]
+  list: []
+  # Or your own Secret, with the file under the key tenants.yaml.
+  existingSecret: ""
+
 # Replicas share workers, load and snapshots through Redis. Choose at most one of the three.
 redis:
   # An outside Redis, as redis://:PASSWORD@HOST:6379/0. Stored in the chart's Secret.

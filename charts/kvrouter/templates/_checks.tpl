@@ -1,3 +1,9 @@
+{{/* Not empty if clients need a key, or may: the chart cannot see into a Secret of yours. */}}
+{{- define "kvrouter.hasClientKeys" -}}
+{{- if or .Values.keys.api .Values.keys.existingSecret (.Values.tenants).existingSecret }}true{{ end -}}
+{{- range (.Values.tenants).list }}{{ if .keys }}true{{ end }}{{ end -}}
+{{- end }}
+
 {{/* Refuses values that would install and then not work. The schema checks each value alone. */}}
 {{- define "kvrouter.checks" -}}
 {{- $v := .Values -}}
@@ -16,8 +22,11 @@
 {{- if and $v.keys.existingSecret (compact (values (omit $v.keys "existingSecret"))) -}}
   {{- fail "keys.existingSecret replaces the other keys.* values. Move them into that Secret." -}}
 {{- end -}}
-{{- if and $v.keys.worker (not $v.keys.api) -}}
-  {{- fail "keys.worker needs keys.api, or the router would lend the engines' key to anyone." -}}
+{{- if and ($v.tenants).list ($v.tenants).existingSecret -}}
+  {{- fail "Set only one of tenants.list and tenants.existingSecret." -}}
+{{- end -}}
+{{- if and $v.keys.worker (not (include "kvrouter.hasClientKeys" .)) -}}
+  {{- fail "keys.worker needs keys.api or a tenant's key, or the router would lend the engines' key to anyone." -}}
 {{- end -}}
 {{- range $v.workers -}}
   {{- $worker := ternary (dict "url" .) . (kindIs "string" .) -}}
@@ -28,6 +37,7 @@
 
 {{- $elsewhere := dict
   "admin_key" "keys.admin" "api_key" "keys.api" "ingest_key" "keys.ingest" "worker_key" "keys.worker"
+  "tenants" "tenants.list" "tenants_file" "tenants.existingSecret"
   "redis_url" "redis.url" "workers" "workers" "host" "listen.host" "port" "listen.port"
   "drain_seconds" "shutdown.drainSeconds" "discover_pods" "discovery.podSelector"
   "discover_namespace" "discovery.namespace" "discover_port" "discovery.port"

@@ -1,6 +1,7 @@
 {{- include "kvrouter.checks" . -}}
 {{- $name := include "kvrouter.fullname" . -}}
 {{- $picker := include "kvrouter.picker" . | fromYaml -}}
+{{- $tenantsSecret := (.Values.tenants).existingSecret | default (ternary "" $name (empty (.Values.tenants).list)) -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -46,6 +47,9 @@ spec:
             - --config=/etc/kvrouter/config.yaml
             - {{ print "--host=" .Values.listen.host | quote }}
             - --port={{ .Values.listen.port | int }}
+            {{- if $tenantsSecret }}
+            - --tenants-file=/etc/kvrouter-tenants/tenants.yaml
+            {{- end }}
             {{- if $picker.enabled }}
             - --picker-port={{ int $picker.port }}
             - --picker-health-port={{ int $picker.healthPort }}
@@ -105,6 +109,10 @@ spec:
             {{- toYaml .Values.securityContext | nindent 12 }}
           volumeMounts:
             - {name: config, mountPath: /etc/kvrouter, readOnly: true}
+            {{- if $tenantsSecret }}
+            {{- /* The kubelet would never update a file that is mounted with subPath. */}}
+            - {name: tenants, mountPath: /etc/kvrouter-tenants, readOnly: true}
+            {{- end }}
             - {name: tokenizers, mountPath: /var/cache/kvrouter}
             - {name: tmp, mountPath: /tmp}
             {{- with .Values.extraVolumeMounts }}
@@ -113,6 +121,12 @@ spec:
       volumes:
         - name: config
           configMap: {name: {{ $name | quote }}}
+        {{- if $tenantsSecret }}
+        - name: tenants
+          secret:
+            secretName: {{ $tenantsSecret | quote }}
+            items: [{key: tenants.yaml, path: tenants.yaml}]
+        {{- end }}
         - name: tokenizers
           emptyDir: {sizeLimit: {{ .Values.tokenizerCache.sizeLimit | quote }}}
         - name: tmp

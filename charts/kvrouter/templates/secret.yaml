@@ -6,6 +6,9 @@
   {{- $admin := $keys.admin | default (get $kept "admin-key" | b64dec) | default (randAlphaNum 40) }}
   {{- $data = merge $data (dict "admin-key" $admin "api-key" $keys.api "ingest-key" $keys.ingest "worker-key" $keys.worker "hf-token" $keys.huggingFace) }}
 {{- end }}
+{{- with (.Values.tenants).list }}
+  {{- $_ := set $data "tenants.yaml" (dict "tenants" . | toYaml) }}
+{{- end }}
 {{- if .Values.redis.bundled.enabled }}
   {{- $password := get $kept "redis-password" | b64dec | default (randAlphaNum 40) }}
   {{- $_ := set $data "redis-password" $password }}

@@ -35,11 +35,12 @@ from router.core.errors import (
     explained,
     quoted,
 )
-from router.core.json_cost import require_affordable
+from router.core.json_cost import field_spans, require_affordable
 from router.core.memory import MemoryBudget, MemoryCharge
 
 log = logging.getLogger(__name__)
 _METHODS_WITH_BODY = ("POST", "PUT", "PATCH")
+_FEW_FIELDS_BYTES = 64 << 10
 _UNGROUPED = Routes()
 
 
@@ -196,6 +197,8 @@ class Application(FastAPI):
         if call.body:
             max_work = self._groups.get(id(route), _UNGROUPED).max_work
             call.charge.add(2 * await require_affordable(call.utf8, max_work))
+            if max_work > _UNGROUPED.max_work and len(call.utf8) > _FEW_FIELDS_BYTES:
+                await field_spans(call.utf8)  # It refuses more fields than pydantic could report.
         status = 500
         unread = [{"type": "http.request", "body": call.utf8}]
         headers = [JSON_TYPE, *(pair for pair in call.scope["headers"] if pair[0] != JSON_TYPE[0])]

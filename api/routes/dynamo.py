@@ -13,15 +13,16 @@ from api.routes.questions import checked_hashes
 from indexer.blocks.tables import ANY_TIER, ON_GPU
 from indexer.events.decode import DECODE_ERRORS
 from indexer.events.model import Tier
-from indexer.kernel import cut_tokens
 from indexer.kernel.packed import pack_tokens
 from indexer.keys.prompt import Prompt
 from router.core.errors import BadInput, Duplicate, NotFound, RouterError
+from router.core.json_cost import require_affordable
 from router.fleet.fleet import Fleet
 from router.fleet.model import Model
 from router.fleet.spec import by_rank
 from router.fleet.worker import Worker
 from router.membership.registry import Fields, WorkerRegistry
+from router.prompts.fields import without_tokens
 from router.prompts.request import Identity, Prompts, Token
 from router.state.records import Records
 
@@ -70,9 +71,10 @@ class _Unreadable(Exception):
         self.status = status
 
 
-def _decode(call: Call, body: bytes, shape: type[T]) -> T:
+async def _decode(call: Call, body: bytes, shape: type[T]) -> T:
     if b"json" not in (header(call.scope, b"content-type") or b"").lower():
         raise _Unreadable(415, "Send the body with `Content-Type: application/json`.")
+    call.charge.add(await require_affordable(body))
     try:
         return msgspec.json.decode(body, type=shape)
     except DECODE_ERRORS as error:
@@ -146,7 +148,7 @@ class DynamoIndexer:
         return [admin, api, public]
 
     async def register(self, call: Call) -> Any:
-        asked = _decode(call, call.utf8, Registration)
+        asked = await _decode(call, call.utf8, Registration)
         id, rank, place = (
             asked.instance_id,
             asked.dp_rank or 0,
@@ -175,7 +177,7 @@ class DynamoIndexer:
         return _OK
 
     async def unregister(self, call: Call) -> Any:
-        asked = _decode(call, call.utf8, Unregistration)
+        asked = await _decode(call, call.utf8, Unregistration)
         await self._records.refresh()
         worker = self._fleet.workers.get(str(asked.instance_id))
         if (
@@ -222,8 +224,8 @@ class DynamoIndexer:
         return listed
 
     async def query(self, call: Call) -> Any:
-        body, tokens = cut_tokens(call.utf8, b"token_ids")
-        asked = _decode(call, body, Query)
+        body, tokens = await without_tokens(call.utf8, b"token_ids", charge=call.charge)
+        asked = await _decode(call, body, Query)
         if tokens is None and asked.token_ids is None:
             raise _Unreadable(422, "`token_ids` must be an array.")
         model = self._model(asked.model_name, asked.routing_group)
@@ -233,7 +235,7 @@ class DynamoIndexer:
         return _scores(model, asked.routing_group, prompt)
 
     async def query_by_hash(self, call: Call) -> Any:
-        asked = _decode(call, call.utf8, HashQuery)
+        asked = await _decode(call, call.utf8, HashQuery)
         if asked.cache_salt is not None:
             raise BadInput(
                 "", "cache_salt is not accepted by /query_by_hash; hash the blocks with it"

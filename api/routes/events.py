@@ -7,11 +7,18 @@ from urllib.parse import parse_qsl
 import msgspec
 from msgspec import Struct
 
-from api.http.asgi import Call, header, send_bytes
+from api.http.asgi import MSGPACK_ARRAYS, Call, header, send_bytes
 from api.http.routes import Routes, json_content
-from indexer.events.decode import BadBatch, decode_batch, decode_json_batch
+from indexer.events.decode import (
+    BadBatch,
+    BatchLimits,
+    BatchTooLarge,
+    decode_batch,
+    decode_json_batch,
+)
 from indexer.events.model import Batch, Outcome
 from router.core.errors import BadInput
+from router.core.json_cost import require_affordable, too_complex
 from router.membership.registry import WorkerRegistry
 
 Push = Callable[[str, Batch, int | None, str | None], Awaitable[Outcome]]
@@ -19,7 +26,10 @@ Push = Callable[[str, Batch, int | None, str | None], Awaitable[Outcome]]
 _STORED = {"type": "BlockStored", "block_hashes": [11], "parent_block_hash": None}
 _EXAMPLE = [0.0, [_STORED | {"token_ids": [1, 2, 3, 4], "block_size": 4}], 0]
 _MAX_EPOCH_LENGTH = 256
-_MSGPACK_ARRAYS = (*range(0x90, 0xA0), 0xDC, 0xDD)
+_MAX_MSGPACK_BYTES = 16 << 20
+# A batch is applied in one step, so these keep that step to about 100 ms.
+_LIMITS = BatchLimits(events=8192, blocks=262_144, other_bytes=2 << 20)
+_BATCH_COPIES = 3  # The packed arrays, the events, and the message to other replicas.
 
 
 class PushAnswer(Struct):
@@ -56,18 +66,24 @@ async def _push(registry: WorkerRegistry, push: Push, call: Call) -> int:
         raise BadInput("bad_seq", "`seq` must be a whole number from 0 to 2^64 - 1.")
     if epoch is not None and len(epoch) > _MAX_EPOCH_LENGTH:
         raise BadInput("bad_epoch", f"`epoch` must have at most {_MAX_EPOCH_LENGTH} characters.")
-    outcome = await push(id, _decode(call), None if seq is None else int(seq), epoch)
+    outcome = await push(id, await _decode(call), None if seq is None else int(seq), epoch)
     return await send_bytes(call.send, 200, msgspec.json.encode(PushAnswer(*outcome)))
 
 
-def _decode(call: Call) -> Batch:
+async def _decode(call: Call) -> Batch:
     """The first byte tells the two forms apart, so a forgotten Content-Type does no harm."""
     says_msgpack = b"msgpack" in (header(call.scope, b"content-type") or b"")
     try:
         if call.body and (
-            call.body[0] in _MSGPACK_ARRAYS or (says_msgpack and call.body[:1] != b"[")
+            call.body[0] in MSGPACK_ARRAYS or (says_msgpack and call.body[:1] != b"[")
         ):
-            return decode_batch(call.body)
-        return decode_json_batch(call.utf8)
+            if len(call.body) > _MAX_MSGPACK_BYTES:
+                raise BatchTooLarge(f"{_MAX_MSGPACK_BYTES} bytes")
+            call.charge.add(_BATCH_COPIES * len(call.body))
+            return decode_batch(call.body, _LIMITS)
+        call.charge.add(await require_affordable(call.utf8) + _BATCH_COPIES * len(call.utf8))
+        return decode_json_batch(call.utf8, _LIMITS)
+    except BatchTooLarge as limit:
+        raise too_complex(f"A batch may have {limit}. Split it into several.") from None
     except BadBatch as error:
         raise BadInput("bad_batch", str(error)) from None

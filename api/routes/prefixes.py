@@ -4,6 +4,7 @@ from pydantic import BaseModel
 
 from api.http.routes import Routes
 from api.reporting.views import PrefixView, prefix_view
+from router.core.json_cost import MAX_WORK
 from router.fleet.fleet import Fleet
 from router.prefixes.catalog import Catalog, PrefixSpec
 from router.prefixes.warmer import Warmer
@@ -19,7 +20,11 @@ def prefix_routes(
     fleet: Fleet, catalog: Catalog, warmer: Warmer, prompts: Prompts, records: Records
 ) -> Routes:
     routes = Routes(
-        "admin", "prefixes", prefix="/v1/prefixes", tags=["Named prefixes (experimental)"]
+        "admin",
+        "prefixes",
+        max_work=MAX_WORK,
+        prefix="/v1/prefixes",
+        tags=["Named prefixes (experimental)"],
     )
 
     @routes.post("", status_code=201)

@@ -17,8 +17,10 @@ from router.state.records import Change, Records
 log = logging.getLogger(__name__)
 MAX_PREFIXES = 256
 _Tokens = Annotated[
-    list[Annotated[int, Field(ge=0, le=MAX_TOKEN, strict=True)]], Field(min_length=1)
+    list[Annotated[int, Field(ge=0, le=MAX_TOKEN, strict=True)]],
+    Field(min_length=1, fail_fast=True),
 ]
+_Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
 
 class PrefixSpec(BaseModel):
@@ -35,8 +37,8 @@ class PrefixSpec(BaseModel):
     copies: int = Field(1, ge=1, le=4096, description="How many workers should hold it.")
     token_ids: _Tokens | None = None
     prompt: str | None = Field(None, min_length=1)
-    messages: list[dict[str, Any]] | None = Field(None, min_length=1)
-    tools: list[dict[str, Any]] | None = None
+    messages: _Objects | None = Field(None, min_length=1)
+    tools: _Objects | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     lora_name: Name | None = None
     cache_salt: str | None = Field(None, max_length=1024)

@@ -18,9 +18,12 @@ _MAX_CUT_TOKENS = 8 << 20
 _SLICE_BYTES = 512 << 10
 _SKIMMED_BYTES = 512 << 10
 _SKIM_MEMORY_BYTES = 16 << 20
-_LONGEST_NAME_BYTES = 1024
 _PROMPT_FIELDS = ("prompt", "messages", "input")
-_NEVER_ESTIMATED = ("token_ids", "block_hashes")
+# To overlook one of these would give a wrong answer, or let a request past a check.
+_NEVER_SKIPPED = (
+    *("model", "cache_salt", "lora_name", "lora_path", "priority", "previous_response_id"),
+    *("token_ids", "block_hashes", "media", "exclude"),
+)
 
 
 class DecodedBody(NamedTuple):
@@ -129,11 +132,9 @@ def _decode(text: bytes) -> tuple[Any, bool]:
 
 async def _spans_by_name(utf8: bytes) -> dict[str, FieldSpan]:
     spans = await field_spans(utf8)
-    return {
-        str(_decode(utf8[span.start : span.colon])[0]): span
-        for span in spans
-        if span.colon - span.start <= _LONGEST_NAME_BYTES
-    }
+    if sum(span.colon - span.start for span in spans) > _SLICE_BYTES:
+        raise too_complex("The names of its fields are too long.")
+    return {str(_decode(utf8[span.start : span.colon])[0]): span for span in spans}
 
 
 async def _skim(body: bytes) -> Json:
@@ -147,8 +148,8 @@ async def _skim(body: bytes) -> Json:
         room -= span.end - span.colon
         if room >= 0:
             fields[name] = _decode(body[span.colon + 1 : span.end])[0]
-        elif name in _NEVER_ESTIMATED:
-            raise too_complex(f"Send fewer `{name}`, and only whole numbers.")
+        elif name in _NEVER_SKIPPED:
+            raise too_complex(f"Its `{name}` is malformed or too long, or it has too many fields.")
     if any(name in spans for name in _PROMPT_FIELDS):
         fields["prompt"] = body[:_SLICE_BYTES].decode("latin-1")
     return fields

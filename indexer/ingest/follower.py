@@ -17,7 +17,7 @@ from indexer.ingest.subscriber import Subscriber
 from indexer.kernel import xxh3
 
 QUIET_SECONDS = 1.0
-_IDLE_CHECKS_PER_SECOND = 40  # shared by all ranks, because each check opens a connection
+_IDLE_CHECKS_PER_SECOND = 12  # shared by all ranks, because each check opens a connection
 _MAX_HELD_BATCHES = 10_000
 _MAX_REPLAYED_FINGERPRINTS = 1024
 _FINGERPRINT_BYTES = 1024  # the timestamp comes first, and alone tells two processes apart

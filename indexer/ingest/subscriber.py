@@ -10,7 +10,7 @@ import zmq.asyncio
 
 BIND_PREFIX = "bind:"
 _TURN_SECONDS = 0.0005  # one socket's share of the loop before requests and other sockets run
-_HEARTBEAT_MS = 2_000
+_HEARTBEAT_MS = 4_000
 _HEARTBEAT_TIMEOUT_MS = 6_000
 _EVENTS, _READABLE, _NO_WAIT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 _WATCHED = zmq.EVENT_ACCEPTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED

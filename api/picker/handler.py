@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message
 from api.http.asgi import GATEWAY_RELAY, ClientLeft
 from api.http.direct import CONNECTION
 from api.picker.relay import GatewayRelay
-from api.picker.stream import GatewayStream
+from api.picker.stream import GatewayStream, RequestStalled
 
 _WIND_DOWN_SECONDS = 1.0
 
@@ -21,7 +21,7 @@ _WIND_DOWN_SECONDS = 1.0
 async def process(app: ASGIApp, stream: GatewayStream) -> None:
     try:
         scope = await stream.read_head()
-    except ClientLeft:
+    except (ClientLeft, RequestStalled):
         return
     scope[GATEWAY_RELAY] = partial(GatewayRelay, stream)
     scope[CONNECTION] = stream

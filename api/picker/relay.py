@@ -7,7 +7,8 @@ from api.picker.endpoints import endpoint_of, is_at, within
 from api.picker.stream import GatewayStream, ReplyHead
 from api.proxy.headers import for_client, for_worker
 from router.policy.decision import Decision
-from router.scheduling.faults import fault_of_status
+from router.scheduling.clock import WorkerLost, while_worker_lives
+from router.scheduling.faults import Fault, fault_of_status
 from router.scheduling.tracker import RequestTracker
 
 
@@ -24,9 +25,23 @@ class GatewayRelay:
         question = tracker.request.question
         question.why_unfit = within(stream.subset)
         question.may_split = False  # A gateway sends a request to one worker only.
+        tracker.request.streams &= stream.shows_chunks
 
     async def attempt(self) -> int:
         """Serve the tracker's assignment. Retries are the gateway's, so this is the only one."""
+        tracker = self._tracker
+        try:
+            async with while_worker_lives(tracker):
+                return await self._relay()
+        except WorkerLost as lost:
+            if tracker.has_reply_begun:
+                tracker.on_cut(str(lost), time.monotonic(), Fault.LOST)
+            else:
+                tracker.on_last_failure(lost.worker, str(lost), time.monotonic(), Fault.LOST)
+            # An immediate response makes the gateway drop the worker, and cut a begun reply.
+            raise tracker.error() from None
+
+    async def _relay(self) -> int:
         stream = self._stream
         tracker = self._tracker
         decision = tracker.assignment.decision
@@ -68,8 +83,7 @@ class GatewayRelay:
         if head.is_gateways_error:
             tracker.on_unattributed("gateway_error", time.monotonic())
             return False
-        if head.served_by is None or is_at(
-            tracker.assignment.decision.target.worker, head.served_by
-        ):
+        picked = tracker.assignment.decision.target.worker
+        if head.served_by is None or is_at(picked, head.served_by):
             return True
         return tracker.on_rerouted(within([head.served_by]), time.monotonic())

@@ -9,7 +9,6 @@ import grpc
 
 from api.config.settings import Settings
 from api.picker import ext_proc_pb2 as pb
-from api.picker.certificate import self_signed
 from api.picker.stream import GatewayStream
 from router.core.errors import CannotStart
 from router.fleet.spec import bracketed
@@ -42,10 +41,9 @@ class PickerServer:
         self._probes = self._new_server(self._health_service())
         self.port = 0
 
-    async def start(self) -> None:
+    async def start(self, credentials: grpc.ServerCredentials | None) -> None:
         settings = self._settings
         assert settings.picker_port is not None
-        credentials = grpc.ssl_server_credentials([self_signed()]) if settings.picker_tls else None
         self.port = self._listen(self._picker, "--picker-port", settings.picker_port, credentials)
         if (port := settings.picker_health_port) is not None:
             self._listen(self._probes, "--picker-health-port", port, None)
@@ -100,7 +98,7 @@ class PickerServer:
             assert task is not None
             self._streams.add(task)
             try:
-                await self._process(GatewayStream(context))
+                await self._process(GatewayStream(context, self._settings.client_timeout_seconds))
             finally:
                 self._streams.discard(task)
 

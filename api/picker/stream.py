@@ -17,6 +17,7 @@ _DESTINATION = "x-gateway-destination-endpoint"
 _LB_METADATA = "envoy.lb"
 _SUBSET_METADATA = "envoy.lb.subset_hint"
 _PIECE_BYTES = 62_000  # Some gateways refuse a piece of 64 KB.
+_SLOWEST_BYTES_A_SECOND = 1024
 # The gateway frames each of its connections itself, so these headers are left to it.
 _FRAMING = frozenset(b"host content-length transfer-encoding connection te expect".split())
 
@@ -24,6 +25,11 @@ _FRAMING = frozenset(b"host content-length transfer-encoding connection te expec
 class UnsupportedGateway(RouterError):
     status = 500
     type = "server_error"
+
+
+class RequestStalled(RouterError):
+    status = 408
+    type = "invalid_request_error"
 
 
 class ReplyHead(NamedTuple):
@@ -50,8 +56,10 @@ class GatewayStream:
     gateway ends the stream, which it does alike for a departed client and a dead worker.
     """
 
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Any, timeout_seconds: float) -> None:
         self._context = context
+        self._timeout_seconds = timeout_seconds
+        self._due_at = asyncio.get_running_loop().time() + timeout_seconds
         self._request_mode = pb.FULL_DUPLEX_STREAMED
         self._reply_mode = pb.FULL_DUPLEX_STREAMED
         self._headers: Headers = []
@@ -66,9 +74,14 @@ class GatewayStream:
         self.subset: list[str] | None = None
         """The only endpoints that the gateway allows, if it limits them."""
 
+    @property
+    def shows_chunks(self) -> bool:
+        """Whether the gateway passes a reply as it comes, so that its first token can be seen."""
+        return self._reply_mode in (pb.FULL_DUPLEX_STREAMED, pb.STREAMED)
+
     async def read_head(self) -> Scope:
         """Returns the request line and headers in ASGI's shape, which the proxy's helpers read."""
-        message = await self._read()
+        message = await self._read_in_time()
         if not message.HasField("request_headers"):
             advice = "Set the gateway's request_header_mode to SEND."
             await self._context.abort(grpc.StatusCode.FAILED_PRECONDITION, advice)
@@ -102,7 +115,7 @@ class GatewayStream:
                 "The picker needs the whole body. Set the gateway's request_body_mode to "
                 "FULL_DUPLEX_STREAMED or BUFFERED.",
             )
-        message = await self._read()
+        message = await self._read_in_time()
         self._has_trailers = message.HasField("request_trailers")
         is_last = self._has_trailers or message.request_body.end_of_stream
         return message.request_body.body, not is_last
@@ -129,6 +142,7 @@ class GatewayStream:
         answer = (message.request_body if is_buffered else message.request_headers).response
         if is_buffered and body != self._buffered_body:
             answer.body_mutation.body = body
+        self._buffered_body = b""
         # A gateway that keeps this header must have it right for a body that has gained a salt.
         if any(name == b"content-length" for name, _ in self._headers):
             wanted.append((b"content-length", b"%d" % len(body)))
@@ -221,6 +235,22 @@ class GatewayStream:
             is_list = hasattr(hint, "values")
             listed = ",".join(map(str, hint)) if is_list else str(hint)
             self.subset = [endpoint.strip() for endpoint in listed.split(",") if endpoint.strip()]
+
+    async def _read_in_time(self) -> pb.ProcessingRequest:
+        """An unfinished request holds memory, so each piece earns it only a little more time."""
+        try:
+            async with asyncio.timeout_at(self._due_at):
+                message = await self._read()
+        except TimeoutError:
+            raise RequestStalled(
+                "request_timeout",
+                "The request stopped arriving. Check its Content-Length, or raise "
+                "client_timeout_seconds.",
+            ) from None
+        earned = len(message.request_body.body) / _SLOWEST_BYTES_A_SECOND
+        latest = asyncio.get_running_loop().time() + self._timeout_seconds
+        self._due_at = min(self._due_at + earned, latest)
+        return message
 
     async def _read(self) -> pb.ProcessingRequest:
         pending = self._next_message

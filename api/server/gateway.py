@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from starlette.types import ASGIApp
 
 from api.config.settings import Settings
+from api.server.tls import Certificate
 from router.core.errors import CannotStart
 
 if TYPE_CHECKING:
@@ -14,13 +15,14 @@ if TYPE_CHECKING:
 
 
 async def start_picker(
-    settings: Settings, app: ASGIApp, is_ready: Callable[[], bool]
+    settings: Settings, app: ASGIApp, is_ready: Callable[[], bool], certificate: Certificate | None
 ) -> "PickerServer | None":
     if settings.picker_port is None:
         if settings.picker_health_port is not None:
             raise CannotStart("--picker-health-port needs --picker-port.")
         return None
     try:
+        from api.picker.certificate import grpc_credentials
         from api.picker.handler import process
         from api.picker.server import PickerServer
     except ImportError as error:
@@ -29,5 +31,6 @@ async def start_picker(
             "Install it with: pip install 'kvrouter[gateway]'"
         ) from None
     picker = PickerServer(settings, partial(process, app), is_ready)
-    await picker.start()
+    given = (lambda: certificate.pem) if certificate else None
+    await picker.start(grpc_credentials(given) if settings.picker_tls else None)
     return picker

@@ -71,7 +71,7 @@ async def running(settings: Settings) -> AsyncIterator[Running]:
             _vet_known_workers(service, vet)
             app = create_app(service, access, upstream)
             server = Server(app, settings, service.memory.limit_bytes, certificate)
-            server.picker = await start_picker(settings, app, lambda: service.ready)
+            server.picker = await start_picker(settings, app, lambda: service.ready, certificate)
             stopped = asyncio.create_task(server.serve([listener]))
             try:
                 yield Running(

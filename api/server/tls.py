@@ -16,8 +16,11 @@ class Certificate:
     def __init__(self, cert: Path, key: Path) -> None:
         self._cert = cert
         self._key = key
-        self._contents = self._read()
+        pem = self._read()
+        self._contents: tuple[bytes, bytes] | None = pem
         self._current = self._load()
+        self.pem = pem
+        """The certificate chain and the key that are in use."""
         self.context = self._load()
         self.context.sni_callback = self._use_current
 
@@ -28,6 +31,7 @@ class Certificate:
             contents = self._read()
             if contents != self._contents:
                 self._current = self._load()
+                self.pem = contents
                 log.info("Serving the new certificate in %s", self._cert)
         except CannotStart as error:
             if contents != self._contents:
@@ -37,7 +41,7 @@ class Certificate:
     def _use_current(self, connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
         connection.context = self._current
 
-    def _read(self) -> tuple[bytes, bytes] | None:
+    def _read(self) -> tuple[bytes, bytes]:
         cert = _read_pem("--tls-cert", self._cert, "CERTIFICATE")
         return cert, _read_pem("--tls-key", self._key, "PRIVATE KEY")
 

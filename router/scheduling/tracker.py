@@ -218,7 +218,7 @@ class RequestTracker:
         except RouterError:
             return False
         assert assignment is not None
-        self._begin(assignment)
+        self._begin(assignment, now)
         return True
 
     def on_unattributed(self, fallback: str, now: float) -> None:

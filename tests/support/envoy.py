@@ -34,6 +34,10 @@ class EnvoyConfig:
     def plaintext(self):
         del self._picker["transport_socket"]
 
+    def trust(self, certificate):
+        context = self._picker["transport_socket"]["typed_config"]["common_tls_context"]
+        context["validation_context"] = {"trusted_ca": {"inline_string": certificate.read_text()}}
+
     def body_modes(self, request, response):
         modes = {"request_body_mode": request, "response_body_mode": response}
         self._ext_proc["processing_mode"] |= modes

@@ -4,10 +4,15 @@ import asyncio
 import io
 import json
 import random
+from functools import partial
 
 import aiohttp
 import pytest
+from aiohttp import web
 
+from api.config.settings import Settings
+from api.server.run import running
+from tests.support.cluster import make_certificate
 from tests.support.engines import (
     CHAT,
     COMPLETIONS,
@@ -239,6 +244,22 @@ async def test_an_engines_error_passes_and_envoys_own_is_told_apart(start_gatewa
     assert await router.active() == 0
 
 
+async def test_requests_on_a_frozen_worker_are_ended(start_gateway, start_worker):
+    async def still_counters(request):
+        return web.Response(text="vllm:generation_tokens_total 1\n")
+
+    worker = await start_worker(routes={COMPLETIONS: stream_for_ever, "/metrics": still_counters})
+    gateway, router = await start_gateway(worker, stall_seconds=2)
+    async with gateway.http.post(COMPLETIONS, json=STREAM) as begun:
+        worker.routes[COMPLETIONS] = hang
+        waiting = await ask(gateway, 20, first=500)
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await begun.read()
+    assert waiting.status == 502
+    assert "has generated nothing" in waiting.message
+    assert await router.active() == 0
+
+
 async def test_after_1000_aborts_load_is_zero(start_gateway, start_worker):
     async def by_prompt(request):
         return await (stream_for_ever if (await request.json())["prompt"][0] % 2 else hang)(request)
@@ -296,6 +317,22 @@ async def test_tls_can_be_switched_off(start_gateway, start_worker):
     worker = await start_worker()
     gateway, _ = await start_gateway(worker, envoy=EnvoyConfig.plaintext, picker_tls=False)
     assert (await gateway.chat("Hello")).worker == worker.id
+
+
+async def test_the_routers_own_certificate_is_served_and_renewed(
+    start_worker, start_envoy, tmp_path
+):
+    worker = await start_worker()
+    certificate, key = make_certificate(tmp_path, "router", "/CN=first")
+    port = free_port()
+    settings = Settings(
+        workers=[worker.url], port=0, picker_port=port, tls_cert=certificate, tls_key=key
+    )
+    async with running(settings):
+        for subject in ("/CN=second", "/CN=third"):
+            gateway = await start_envoy(port, lambda config: config.trust(certificate))
+            await eventually(partial(gateway.ok, "GET", "/v1/models"))
+            make_certificate(tmp_path, "router", subject)
 
 
 async def test_without_a_picker_envoy_fails_closed(start_envoy, start_worker):

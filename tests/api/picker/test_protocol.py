@@ -56,6 +56,14 @@ async def test_an_abort_releases_the_load_however_grpc_reports_it(start_picker, 
     assert await router.active() == await router.metric("replies_total") == 0
 
 
+async def test_a_body_that_stops_arriving_gets_408(start_picker):
+    router = await start_picker(client_timeout_seconds=0.5)
+    exchange = router.exchange()
+    await exchange.send_head(COMPLETIONS)
+    await exchange.send(request_body={"body": b"{"})
+    assert (await exchange.read_pick()).status == 408
+
+
 async def test_a_subset_may_be_a_list_and_an_empty_one_allows_nothing(start_picker, start_worker):
     workers = [await start_worker(), await start_worker()]
     router = await start_picker(*workers)

@@ -23,6 +23,11 @@ class EngineProfile:
     """Whether /health runs the model, and so should be asked seldom."""
     ready_route: str | None = None
     """A route that answers at once, to ask in place of /health."""
+    salted_apis: frozenset[str] = frozenset()
+    """The APIs on which it keeps the caches of different `cache_salt`s apart."""
+
+
+_GENERATION = frozenset({"chat", "completions", "messages", "responses"})
 
 
 VLLM = EngineProfile(
@@ -35,6 +40,7 @@ VLLM = EngineProfile(
         "Before vLLM 0.32, also set the worker's `events` and `replay`."
     ),
     cached_tokens_fix="Start vLLM with --enable-prompt-tokens-details.",
+    salted_apis=_GENERATION | {"embeddings", "pooling"},
 )
 SGLANG = EngineProfile(
     "sglang",
@@ -50,6 +56,7 @@ SGLANG = EngineProfile(
     decodes_alone=False,
     health_generates=True,
     ready_route="/ready",
+    salted_apis=_GENERATION,
 )
 LLAMA_CPP = EngineProfile("llama.cpp", "llamacpp", tokenizes=False)
 OTHER = EngineProfile("other")

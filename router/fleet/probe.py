@@ -24,6 +24,8 @@ class Facts:
     sources: list[Source] = field(default_factory=list)
     block_size: int | None = None
     capacity_tokens: int | None = None
+    low_priority_first: bool = False
+    """Whether SGLang was started to read `priority` as vLLM does."""
     parses_reasoning: bool = True
     """False for an SGLang with no reasoning parser, which drops thinking blocks from a prompt."""
     cards: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False)
@@ -61,6 +63,7 @@ class _SglangInfo(Struct):
     tokenizer_path: str | None = None
     model_path: str | None = None
     max_total_num_tokens: int | None = None
+    schedule_low_priority_values_first: bool | None = None
     reasoning_parser: str | None = None
 
 
@@ -116,6 +119,7 @@ async def _ask_sglang(client: WorkerClient, host: str, facts: Facts) -> bool:
     info = await client.json("/server_info", _SglangInfo)
     facts.tokenizer = info.tokenizer_path or info.model_path or facts.tokenizer
     facts.capacity_tokens = info.max_total_num_tokens
+    facts.low_priority_first = bool(info.schedule_low_priority_values_first)
     facts.parses_reasoning = bool(info.reasoning_parser)
     events = info.kv_events
     if events and events.publisher == "zmq":

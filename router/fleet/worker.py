@@ -12,7 +12,7 @@ from indexer.ingest.stream import Stream, WorkerStreams
 from indexer.pools.master import PoolMaster
 from router.fleet.accuracy import Accuracy, Silence
 from router.fleet.client import WorkerClient
-from router.fleet.engines import ENGINES, UNIDENTIFIED, EngineProfile
+from router.fleet.engines import ENGINES, SGLANG, UNIDENTIFIED, EngineProfile
 from router.fleet.gauges import Gauges
 from router.fleet.health import Health
 from router.fleet.probe import Facts
@@ -107,6 +107,14 @@ class Worker:
         if self.spec.engine:
             return ENGINES[self.spec.engine]
         return self.facts.engine if self.facts else UNIDENTIFIED
+
+    @property
+    def serves_low_priority_first(self) -> bool:
+        return self.engine is not SGLANG or bool(self.facts and self.facts.low_priority_first)
+
+    def honours_salt(self, api: str) -> bool:
+        """An unnamed engine that only sends events gets its requests, and salts, from callers."""
+        return api in self.engine.salted_apis or not (self.spec.url or self.spec.engine)
 
     @property
     def names(self) -> list[str]:

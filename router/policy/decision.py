@@ -24,6 +24,9 @@ class Question:
     why_unfit: Callable[[Worker], str | None] | None = None
     """Says why the front end cannot use a worker, or None if it can."""
     tenant: Tenant = DEFAULT_TENANT
+    priority: int = 0
+    """The body's own, which orders it within its tenant. Engines differ on which way is first."""
+    api: str = "completions"
 
 
 @dataclass(slots=True)

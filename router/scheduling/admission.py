@@ -37,7 +37,8 @@ def cache_tokens(target: Target) -> int | None:
 
 def _limits_of(question: Question) -> Hashable:
     """Questions that are alike in this can use the same workers."""
-    needs = (question.may_split, question.needs_url, question.why_unfit)
+    salted_api = question.api if question.tenant.cache_salt else None
+    needs = (question.may_split, question.needs_url, question.why_unfit, salted_api)
     return (question.model, question.bound_to, needs, *question.exclude)
 
 

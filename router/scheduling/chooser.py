@@ -160,13 +160,15 @@ class Chooser:
 
 
 def _eligible(targets: Sequence[Target], question: Question) -> Sequence[Target]:
-    if targets and (question.exclude or question.needs_url or question.why_unfit):
+    is_isolated = question.tenant.cache_salt
+    if targets and (question.exclude or question.needs_url or question.why_unfit or is_isolated):
         usable = [
             target
             for target in targets
             if target.worker.id not in question.exclude
             and (target.worker.spec.url or not question.needs_url)
             and not (question.why_unfit and question.why_unfit(target.worker))
+            and (not is_isolated or target.worker.honours_salt(question.api))
         ]
         targets = targets if len(usable) == len(targets) else usable
     if question.bound_to:
@@ -183,6 +185,8 @@ def _no_worker(model: Model, question: Question) -> Unavailable:
             return unfit
         if worker.state != "ready":
             return worker.state
+        if question.tenant.cache_salt and not worker.honours_salt(question.api):
+            return f"not known to honour `cache_salt` on {question.api}, which this tenant needs"
         return "only for prefill" if worker.spec.role == "prefill" else "without a url"
 
     states = {target.worker.id: why(target) for target in model.targets[:10]}

@@ -21,6 +21,8 @@ class PendingChoice(NamedTuple):
 class HeldRequest:
     """One waiting request. These sort in the order in which they are served."""
 
+    urgency: int
+    """The body's `priority`, turned so that lower is first."""
     priority: float
     number: int
     submission: Submission = field(compare=False)

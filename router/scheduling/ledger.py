@@ -16,9 +16,13 @@ from router.tenants.tenant import Tenant
 _SECRET_BYTES = 12
 
 
-def is_callers(id: str) -> bool:
-    """Whether an id is of the unguessable kind that `/v1/route` hands out."""
-    return len(id.partition("-")[2].removesuffix("-prefill")) == 2 * _SECRET_BYTES
+def was_handed_to(tenant: Tenant, id: str) -> bool:
+    """Whether an id is of the unguessable kind that `/v1/route` hands out, and this tenant's.
+
+    The id itself says whose it is, so any replica can tell.
+    """
+    secret, _, tag = id.partition("-")[2].removesuffix("-prefill").partition(".")
+    return len(secret) == 2 * _SECRET_BYTES and tag == tenant.tag
 
 
 class Ledger:
@@ -46,7 +50,8 @@ class Ledger:
     ) -> Reservation:
         # Whoever knows a caller's id can release it, so that kind cannot be guessed.
         name = secrets.token_hex(_SECRET_BYTES) if expires else next(self._numbers)
-        id = f"{self.replica}-{name}"
+        tag = tenant.tag if expires else ""
+        id = f"{self.replica}-{name}.{tag}" if tag else f"{self.replica}-{name}"
         reservation = self._open_own(id, decision, now, watched)
         reservation.tenant = tenant
         self._accounts.add(tenant, in_flight=1)

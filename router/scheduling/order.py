@@ -1,4 +1,4 @@
-"""The order in which one model's held requests are offered workers."""
+"""The order in which one tenant's held requests are offered workers."""
 
 import bisect
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ def patience(prefill_seconds: float, max_wait_seconds: float, *, is_cold: bool) 
 
 
 class ServiceOrder:
-    """Owns one model's held requests, sorted by arrival plus patience."""
+    """Owns one tenant's held requests for a model, by urgency and then arrival plus patience."""
 
     def __init__(self) -> None:
         self._waiting: list[HeldRequest] = []
@@ -29,6 +29,10 @@ class ServiceOrder:
     def __iter__(self) -> Iterator[HeldRequest]:
         """Requests may be removed during the walk."""
         return iter(self._waiting.copy())
+
+    @property
+    def last(self) -> HeldRequest:
+        return self._waiting[-1]
 
     def add(self, held: HeldRequest) -> None:
         bisect.insort(self._waiting, held)

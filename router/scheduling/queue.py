@@ -9,7 +9,8 @@ from router.config.options import RouterOptions
 from router.core.errors import Overloaded
 from router.policy.decision import Decision
 from router.scheduling.held import HeldRequest
-from router.scheduling.order import ServiceOrder, patience
+from router.scheduling.order import patience
+from router.scheduling.shares import FairOrder, displaced_by
 from router.scheduling.submission import Submission
 from router.scheduling.warmth import is_warm, least_prefill_seconds, warming_key
 from router.tenants.accounts import Accounts
@@ -22,7 +23,13 @@ _TAIL_BYTES = 256
 def _name_of(decision: Decision) -> int:
     prompt = decision.context.prompt
     last_key = prompt.keys(decision.target.index.shape)[-HASH_BYTES:]
-    return xxh3(decision.model.encode() + last_key + prompt.tokens[-_TAIL_BYTES:], prompt.length)
+    tail = prompt.tokens[-_TAIL_BYTES:]
+    return xxh3(decision.model.encode() + last_key + tail, prompt.length ^ prompt.salt.hash)
+
+
+def _urgency(submission: Submission, decision: Decision) -> int:
+    priority = submission.question.priority
+    return priority if decision.target.worker.serves_low_priority_first else -priority
 
 
 class HoldingQueue:
@@ -31,7 +38,7 @@ class HoldingQueue:
     def __init__(self, options: RouterOptions, accounts: Accounts) -> None:
         self._options = options
         self._accounts = accounts
-        self.by_model: dict[str, ServiceOrder] = {}
+        self.by_model: dict[str, FairOrder] = {}
         self._by_arrival: dict[Submission, HeldRequest] = {}
         self._by_warming_key: dict[int, dict[Submission, HeldRequest]] = {}
         self._maybe_warm: dict[str, dict[Submission, HeldRequest]] = {}
@@ -48,6 +55,13 @@ class HoldingQueue:
     def __contains__(self, submission: Submission) -> bool:
         return submission in self._by_arrival
 
+    def displaced_by(self, submission: Submission, decision: Decision) -> HeldRequest | None:
+        """The request that must leave a full queue, so that this one can be added."""
+        if self.size < self._options.max_held:
+            return None
+        urgency = _urgency(submission, decision)
+        return displaced_by(submission.tenant, urgency, self.by_model.values())
+
     def add(self, submission: Submission, decision: Decision, now: float, *, is_cold: bool) -> None:
         if self.size >= self._options.max_held:
             self.refused_total += 1
@@ -61,6 +75,7 @@ class HoldingQueue:
         first_held_at, _ = self._kept_places.pop(name, (now, now))
         seconds = least_prefill_seconds(context)
         held = HeldRequest(
+            _urgency(submission, decision),
             first_held_at + patience(seconds, self._options.max_wait_seconds, is_cold=is_cold),
             next(self._numbers),
             submission,
@@ -73,7 +88,7 @@ class HoldingQueue:
             warming_key=warming_key(decision),
         )
         if held.base_model not in self.by_model:
-            self.by_model[held.base_model] = ServiceOrder()
+            self.by_model[held.base_model] = FairOrder()
             self._maybe_warm[held.base_model] = {}
         self.by_model[held.base_model].add(held)
         self._by_arrival[submission] = held

@@ -17,13 +17,14 @@ from router.scheduling.chooser import Chooser
 from router.scheduling.held import HeldRequest
 from router.scheduling.holding import HoldingPass, is_backed_up
 from router.scheduling.learning import learn_from_first_token, learn_from_reply
-from router.scheduling.ledger import Ledger, is_callers
+from router.scheduling.ledger import Ledger, was_handed_to
 from router.scheduling.queue import HoldingQueue
 from router.scheduling.reservation import Reservation
 from router.scheduling.submission import Assignment, Submission
 from router.scheduling.warmth import is_warm
 from router.telemetry.history import DecisionHistory
 from router.tenants.accounts import Accounts
+from router.tenants.tenant import DEFAULT_TENANT, Tenant
 
 _PASS_SECONDS = 0.02  # Backlogs also drain by the clock, which no event announces.
 _COLD_PASS_SECONDS = 0.1  # Half of the backlog that a free worker may still have.
@@ -72,16 +73,22 @@ class Scheduler:
         return decision
 
     def submit(self, submission: Submission, now: float) -> Assignment | None:
-        """None if the request is held. Its `deliver` is then called once, from a later `tick`."""
+        """None if the request is held. Its `deliver` is then called once, from a later call."""
+        self.accounts.check_room(submission.tenant)
         decision = self.decide(submission.question, now)
         if self._options.hold and submission.deliver is not None:
             self._note_return(decision)
             is_ruled = self._is_ruled(decision.context.traffic)
             if self._must_wait(decision, is_ruled, now):
+                if displaced := self.queue.displaced_by(submission, decision):
+                    message = "The queue is full, and this request had to give way. Retry later."
+                    self._refuse(displaced, Overloaded("queue_full", message), now)
                 self.queue.add(submission, decision, now, is_cold=is_ruled)
                 self._wake(now)
                 return None
-        return self._assign(submission, decision, now, 0.0)
+        assignment = self._assign(submission, decision, now, 0.0)
+        self._charge_share(submission.tenant, decision, took_turn=False)
+        return assignment
 
     def mirror(self, reservation: Reservation, now: float) -> None:
         """Count a request that another replica has sent."""
@@ -156,10 +163,13 @@ class Scheduler:
             self.release(lease, now, failed=failed and lease.first_token_at is None)
         self._wake(now)
 
-    def report(self, id: str, now: float, *, finished: bool) -> None:
+    def report(
+        self, id: str, now: float, *, finished: bool, tenant: Tenant = DEFAULT_TENANT
+    ) -> None:
         """Take a caller's word on its reservation, which another replica may have made."""
         reservation = self.ledger.open.get(id)
-        if not is_callers(id) or not (reservation or (self.peers and self.peers.may_hold(id))):
+        is_known = reservation or (self.peers and self.peers.may_hold(id))
+        if not (is_known and was_handed_to(tenant, id)):
             raise NotFound(
                 "reservation_not_found", "That reservation is unknown, released or expired."
             )
@@ -217,11 +227,18 @@ class Scheduler:
 
     def _refuse_overdue(self, now: float) -> None:
         for held in self.queue.overdue(now):
-            self.queue.refused_total += 1
-            self.queue.keep_place(held, now)
             waited = f"{self._options.max_wait_seconds:g} s"
             message = f"No worker had room within {waited}. Retry later, or add workers."
-            self._deliver(held, Overloaded("queue_timeout", message), now)
+            self._refuse(held, Overloaded("queue_timeout", message), now)
+
+    def _refuse(self, held: HeldRequest, error: Overloaded, now: float) -> None:
+        self.queue.refused_total += 1
+        self.queue.keep_place(held, now)
+        self._deliver(held, error, now)
+
+    def _charge_share(self, tenant: Tenant, decision: Decision, *, took_turn: bool) -> None:
+        if order := self.queue.by_model.get(decision.base_model):
+            order.charge(tenant, (decision.prefill or decision).seconds, took_turn=took_turn)
 
     def _offer_workers(self, now: float) -> None:
         for base_model in list(self.queue.by_model):
@@ -229,6 +246,9 @@ class Scheduler:
             if isinstance(walk, HoldingPass):
                 self.next_wake = min(self.next_wake, now + _PASS_SECONDS)
             for held, outcome in walk.outcomes(self.queue):
+                if isinstance(outcome, Decision):
+                    passes = isinstance(walk, AdmissionPass) and is_warm(outcome.context)
+                    self._charge_share(held.submission.tenant, outcome, took_turn=not passes)
                 self._deliver(held, outcome, now)
             if walk.is_cut_short:
                 self._wake(now)

@@ -1,9 +1,11 @@
 """What each tenant is using."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from router.tenants.tenant import Tenant
+from router.core.errors import Overloaded, quoted
+from router.tenants.tenant import OTHER_LABEL, Tenant
 
 
 @dataclass(slots=True)
@@ -24,9 +26,23 @@ class Accounts:
         self.by_label: dict[str, TenantUsage] = {}
         self._requests: Counter[str] = Counter()
 
-    def requests(self, tenant: Tenant) -> int:
-        """How many it has in flight or held."""
-        return self._requests[tenant.name]
+    def check_room(self, tenant: Tenant) -> None:
+        if tenant.max_requests is not None and self._requests[tenant.name] >= tenant.max_requests:
+            raise Overloaded(
+                "tenant_limit",
+                f"The tenant {quoted(tenant.name)} may have {tenant.max_requests} requests in "
+                "flight or held. Retry later, or raise its max_requests.",
+            )
+
+    def relist(self, tenants: Iterable[Tenant]) -> None:
+        """Take the listed tenants' weights, and forget the idle ones that have left the list."""
+        labels = {OTHER_LABEL}
+        for tenant in tenants:
+            self.usage(tenant).weight = tenant.weight
+            labels.add(tenant.label)
+        for label, usage in list(self.by_label.items()):
+            if not (label in labels or usage.in_flight or usage.held):
+                del self.by_label[label]
 
     def add(self, tenant: Tenant, *, in_flight: int = 0, held: int = 0) -> None:
         usage = self.usage(tenant)

@@ -58,12 +58,27 @@ def _share(part: float, whole: float) -> str:
     return f"{part / whole:.0%}" if whole else "-"
 
 
+def _show_outcomes(console: Console, outcomes: Json) -> None:
+    for failure in outcomes["failures"]:
+        title = plain(f"{failure['title']}. ", "bold red" if failure["tone"] == "bad" else "yellow")
+        console.print(title + plain(failure["detail"]), soft_wrap=True)
+    errors, requests = outcomes["errors"], outcomes["requests"]
+    if requests:
+        figure = f"{errors:,} of {requests:,} requests ({_share(errors, requests)})"
+        console.print(plain(f"Errors in the last minute: {figure}"), soft_wrap=True)
+    for cause in outcomes["causes"]:
+        line = f"  {cause['requests']:,} got {cause['status']} {cause['code']}: {cause['detail']}"
+        console.print(plain(line), soft_wrap=True)
+
+
 def _show(console: Console, url: str, data: Json) -> None:
     heading = (
         f"kvrouter {data['version']} at {url}: policy {data['policy']}, "
         f"{data['replicas']} replica(s), {data['held_requests']} held"
     )
     console.print(plain(heading), soft_wrap=True)
+    if "outcomes" in data:  # An older router does not send them.
+        _show_outcomes(console, data["outcomes"])
     table = Table(box=None, pad_edge=False)
     for name in ("worker", "model", "state"):
         table.add_column(name, overflow="fold")

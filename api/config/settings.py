@@ -61,6 +61,7 @@ class Settings(RouterOptions, BaseSettings):
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="`debug` adds a line for each proxied request."
     )
+    access_log: bool = Field(False, description="Write a line for each request to stdout.")
     drain_seconds: int = Field(120, ge=0, description="How long streams may run after SIGTERM.")
     keep_alive_seconds: int = Field(75, gt=0, description="Keep it above your ingress's own.")
     client_timeout_seconds: float = Field(

@@ -47,16 +47,16 @@ class Access:
             raise CannotStart(_EXPOSES_KEY)
 
     @property
-    def _is_open(self) -> bool:
+    def is_open(self) -> bool:
         return "api" not in self._keys and not self._tenants.has_keys
 
     @property
     def _may_hold_worker_keys(self) -> bool:
-        return self._is_loopback or not self._is_open
+        return self._is_loopback or not self.is_open
 
     def check(self, scope: Scope, need: Need) -> None:
         if need == "api":
-            if self._is_open:
+            if self.is_open:
                 return
         elif need not in self._keys and "admin" not in self._keys:
             self._check_local(scope, need)

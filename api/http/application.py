@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from contextlib import suppress
 from functools import partial
@@ -15,11 +16,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from api.http.access import Access
 from api.http.asgi import (
-    CLIENT_LEFT,
     GATEWAY_RELAY,
     JSON_TYPE,
     Call,
     ClientLeft,
+    header,
     send_error,
 )
 from api.http.fast_path import FastPath
@@ -37,6 +38,8 @@ from router.core.errors import (
 )
 from router.core.json_cost import field_spans, require_affordable
 from router.core.memory import MemoryBudget, MemoryCharge
+from router.telemetry.requests.journal import RequestJournal
+from router.telemetry.requests.record import CLIENT_LEFT, RequestRecord
 
 log = logging.getLogger(__name__)
 _METHODS_WITH_BODY = ("POST", "PUT", "PATCH")
@@ -60,18 +63,20 @@ class Application(FastAPI):
         memory: MemoryBudget,
         max_body_bytes: int,
         requests: Counter[tuple[str, int]],
+        journal: RequestJournal,
         **about: Any,
     ) -> None:
         """`requests` is counted up by label and status."""
         quiet = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
-        super().__init__(redoc_url=None, telemetry=quiet, **about)  # type: ignore[arg-type]
+        super().__init__(docs_url=None, redoc_url=None, telemetry=quiet, **about)  # type: ignore[arg-type]
         self._access = access
         self._memory = memory
         self.closed_connections: Counter[str] = Counter()
         """Those that the router closed itself, by cause."""
         self._max_body_bytes = max_body_bytes
         self._requests = requests
-        self._groups = {id(route): Routes("none") for route in self.routes}  # /docs and its schema
+        self._journal = journal
+        self._groups = {id(route): Routes("none") for route in self.routes}  # /openapi.json
         self._by_path: dict[str, list[TableEntry]] = {}
         self._with_parameters: list[TableEntry] = []
         self._in_picker: set[int] = set()
@@ -88,6 +93,7 @@ class Application(FastAPI):
 
     def build_table(self) -> None:
         """Call once every route is declared. One that is in no group needs the admin key."""
+        may_skip_records = not self._journal.needs_every_record
         for route in self.routes:
             assert isinstance(route, Route | Mount), "Declare routes in a Routes group."
             group = self._groups.get(id(route), _UNGROUPED)
@@ -100,36 +106,33 @@ class Application(FastAPI):
                 self._with_parameters.append(entry)
             else:
                 self._by_path.setdefault(route.path, []).append(entry)
-            if isinstance(route, PlainRoute) and route.at_once:
+            if isinstance(route, PlainRoute) and route.at_once and may_skip_records:
                 self.fast_paths[route.path.encode()] = FastPath(
                     partial(self._at_once, entry, route.at_once), partial(self._admit, entry)
                 )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        label = "other"
+        record = RequestRecord(route="other")
+        status = 500
         try:
-            entries = self._entries_at(scope["path"], scope["method"])
-            route, key, label, methods = entries[0]
-            if GATEWAY_RELAY in scope and id(route) not in self._in_picker:
-                raise NoRoute(f"The picker does not serve {quoted(scope['path'])}.")
-            if key != "none":
-                self._access.check(scope, key)
-            if scope["method"] not in methods:
-                raise WrongMethod(", ".join(sorted({m for e in entries for m in e.methods})))
-            status = await self._run(
-                entries[0], Call(scope, receive, send, MemoryCharge(self._memory))
-            )
+            entry = self._check(scope, record)
+            call = Call(scope, receive, send, MemoryCharge(self._memory), record)
+            status = await self._run(entry, call)
         except RouterError as error:
-            status = await send_error(send, error)
+            record.on_refused(error)
+            status = await send_error(send, error, record.id)
         except ClientLeft:
             status = CLIENT_LEFT
         except asyncio.CancelledError:  # The drain is over, and this task ends here.
             stopping = Unavailable("shutting_down", "The router is stopping. Send this again.")
-            status = await _give_up(send, stopping)
+            status = await _give_up(send, stopping, record)
         except Exception:
-            log.exception("A request to the %s route failed", label)
-            status = await _give_up(send, InternalError())
-        self._requests[label, status] += 1
+            log.exception("A request to the %s route failed", record.route)
+            status = await _give_up(send, InternalError(), record)
+        finally:
+            self._requests[record.route, status] += 1
+            if record.id:
+                self._journal.end(record, status, time.monotonic())
 
     def openapi(self) -> dict[str, Any]:
         self.openapi_schema = self.openapi_schema or build_schema(self)
@@ -139,11 +142,43 @@ class Application(FastAPI):
         """Leave out the outermost layer, which would answer errors that `__call__` answers."""
         return super().build_middleware_stack().app  # type: ignore[attr-defined, no-any-return]
 
+    def _check(self, scope: Scope, record: RequestRecord) -> TableEntry:
+        """Find the request's route, and refuse the request if it may not use that."""
+        try:
+            entries = self._entries_at(scope["path"], scope["method"])
+        except NoRoute:
+            if scope["method"] == "POST":  # A client with the wrong base URL ends up here.
+                self._begin(record, scope)
+            raise
+        route, key, record.route, methods = entries[0]
+        if key == "api":
+            record.is_forwarded = isinstance(route, PlainRoute) and route.forwards
+            self._begin(record, scope)
+        from_gateway = GATEWAY_RELAY in scope
+        if from_gateway and id(route) not in self._in_picker:
+            raise NoRoute(f"The picker does not serve {quoted(scope['path'])}.")
+        if key != "none":
+            self._access.check(scope, key)
+        if key == "api":
+            record.on_accepted(self._access.tenant_of(scope, from_gateway=from_gateway))
+        if scope["method"] not in methods:
+            raise WrongMethod(", ".join(sorted({m for e in entries for m in e.methods})))
+        return entries[0]
+
+    def _begin(self, record: RequestRecord, scope: Scope) -> None:
+        """Only clients' requests enter the journal: probes, events and administration do not."""
+        given_id = (header(scope, b"x-request-id") or b"").decode(errors="replace")
+        self._journal.begin(record, given_id, time.monotonic())
+        if tracer := self._journal.tracer:
+            headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
+            tracer.begin(record, headers)
+
     async def _run(self, entry: TableEntry, call: Call) -> int:
         route = entry.route
         try:
             if entry.key != "none" and call.scope["method"] in _METHODS_WITH_BODY:
                 await call.read_body(self._max_body_bytes)
+                call.record.read_at = time.monotonic()
             if not isinstance(route, PlainRoute):
                 return await self._through_fastapi(route, call)
             if route.param_convertors:
@@ -189,7 +224,9 @@ class Application(FastAPI):
             reply = answer(scope, body)
         except Exception:  # noqa: BLE001
             return None
-        self._requests[entry.label, 200] += reply is not None
+        if reply is not None:
+            self._requests[entry.label, 200] += 1
+            self._journal.window.step.requests += 1
         return reply
 
     async def _through_fastapi(self, route: Route | Mount, call: Call) -> int:
@@ -230,9 +267,10 @@ async def _raise_as_ours(request: Request, error: Exception) -> Any:
     raise BadInput("bad_json", "The body cannot be read as UTF-8 JSON.")
 
 
-async def _give_up(send: Send, error: RouterError) -> int:
+async def _give_up(send: Send, error: RouterError, record: RequestRecord) -> int:
     """The server refuses a second reply, and cuts the one that has begun."""
+    record.on_refused(error)
     with suppress(RuntimeError, TimeoutError):
         async with asyncio.timeout(0):  # A client that has stopped reading is not waited for.
-            await send_error(send, error)
+            await send_error(send, error, record.id)
     return error.status

@@ -15,10 +15,10 @@ from router.core.errors import (
 )
 from router.core.memory import REQUEST_BYTES, IncomingBody, MemoryCharge
 from router.core.text import as_utf8_in_turns
+from router.telemetry.requests.record import RequestRecord
 
 Headers = Sequence[tuple[bytes, bytes]]
 JSON_TYPE = (b"content-type", b"application/json")
-CLIENT_LEFT = 499
 MSGPACK_ARRAYS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 GATEWAY_RELAY = "kvrouter.gateway_relay"
 """A key of the ASGI scope, set only for requests that a gateway puts to the endpoint picker."""
@@ -37,6 +37,7 @@ class Call:
     receive: Receive
     send: Send
     charge: MemoryCharge
+    record: RequestRecord
     body: bytes = b""
     utf8: bytes = b""
     """The body for a JSON parser."""
@@ -104,6 +105,7 @@ def error_headers(error: RouterError) -> Headers:
     return headers
 
 
-async def send_error(send: Send, error: RouterError) -> int:
+async def send_error(send: Send, error: RouterError, request_id: str = "") -> int:
     body = error_body(str(error), error.type, error.code)
-    return await send_bytes(send, error.status, body, error_headers(error))
+    named = [(b"x-request-id", request_id.encode())] if request_id else []
+    return await send_bytes(send, error.status, body, [*error_headers(error), *named])

@@ -50,17 +50,20 @@ class Routes(APIRouter):
         summary: str,
         *,
         label: str | None = None,
+        forwards: bool = False,
         at_once: AtOnce | None = None,
         body: Shape | None = None,
         example: Any = None,
         answer: Shape | None = None,
         status: int = 200,
         has_our_errors: bool = True,
+        is_listed: bool = True,
         openapi: Json | None = None,
     ) -> None:
         """Declare a hot route, which skips FastAPI's validation and serialization.
 
         `at_once` may answer it from the HTTP parser. `openapi` is merged into its operation.
+        The requests of a route that `forwards` count in the metrics by model and tenant.
         """
         operation: Json = {"responses": {str(status): {"description": "Success"}}}
         if answer:
@@ -77,9 +80,11 @@ class Routes(APIRouter):
             summary=summary,
             tags=self.tags,
             status_code=status,
+            include_in_schema=is_listed,
             openapi_extra=operation | (openapi or {}),
         )
         route.handler = handler
+        route.forwards = forwards
         route.at_once = at_once
         route.label = label
         route.shapes = [shape for shape in (body, answer) if isinstance(shape, type)]
@@ -90,6 +95,7 @@ class PlainRoute(APIRoute):
     """A route whose handler speaks ASGI itself."""
 
     handler: Handler
+    forwards: bool
     at_once: AtOnce | None
     label: str | None
     shapes: list[type]

@@ -52,6 +52,7 @@ class Proxy:
                 partial(self.forward, api),
                 "Forwarded unchanged to the best worker",
                 label=api.name,
+                forwards=True,
                 body={"type": "object"},
                 example=_EXAMPLES[api.name],
                 has_our_errors=False,
@@ -61,11 +62,15 @@ class Proxy:
     async def forward(self, api: Api, call: Call) -> int:
         """Parse the body, wait for a worker, relay its reply, and try another if it fails."""
         arrived_at = time.monotonic()
+        record = call.record
         with _while_client_stays(call):
             request = await self._parser.parse(api, call.utf8)
+            record.on_parsed(request.question, time.monotonic())
             # The router's own keys stay here. Any other may be the engine's, and goes on.
-            headers = forwardable(call.scope, bool(self._access.keys_held(call.scope)))
-            tracker = RequestTracker(self._tracking, request, arrived_at, log_fields(headers))
+            headers = forwardable(call.scope, bool(self._access.keys_held(call.scope)), record.id)
+            tracker = RequestTracker(
+                self._tracking, request, arrived_at, log_fields(headers), record
+            )
             # Behind a gateway, the picker's relay moves the bytes, and makes only one attempt.
             new_relay = call.scope.get(GATEWAY_RELAY) or partial(Relay, self._upstream)
             relay: Relay = new_relay(call, headers, tracker)
@@ -78,6 +83,8 @@ class Proxy:
                         if not tracker.failures:
                             raise
                         break  # The failures say more than that no worker is left.
+                    if record.traceparent:
+                        headers["traceparent"] = record.traceparent
                     try:
                         return await relay.attempt()
                     except AttemptFailed as failure:

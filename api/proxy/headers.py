@@ -1,7 +1,5 @@
 """Which headers pass between a client and a worker."""
 
-import random
-
 from starlette.types import Scope
 
 from api.http.asgi import Headers
@@ -31,7 +29,7 @@ def _named_in_connection(headers: Headers) -> list[bytes]:
     return [name.strip() for value in values for name in value.split(b",")]
 
 
-def forwardable(scope: Scope, drop_credentials: bool) -> dict[str, str]:
+def forwardable(scope: Scope, drop_credentials: bool, request_id: str) -> dict[str, str]:
     given: Headers = scope["headers"]
     named = _named_in_connection(given)
     headers: dict[str, str] = {}
@@ -45,7 +43,8 @@ def forwardable(scope: Scope, drop_credentials: bool) -> dict[str, str]:
         if not (drop_credentials and name in _CREDENTIALS):
             key, text = name.decode("latin-1"), value.decode(errors="replace")
             headers[key] = f"{headers[key]}, {text}" if key in headers else text
-    headers.setdefault("x-request-id", f"{random.getrandbits(128):032x}")
+    if not headers.get("x-request-id"):
+        headers["x-request-id"] = request_id
     if "json" not in headers.get("content-type", ""):  # the body has proved to be JSON
         headers["content-type"] = "application/json"
     return headers

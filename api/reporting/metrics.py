@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -16,6 +16,7 @@ from prometheus_client.metrics_core import (
 )
 from prometheus_client.registry import Collector
 
+from api.reporting.request_metrics import request_families
 from api.reporting.views import blocks_by_tier
 from router.fleet.worker import Worker
 from router.service.problems import router_problems
@@ -25,6 +26,7 @@ from router.telemetry.problems import problems_of
 
 _Values = Mapping[Any, float] | float  # keyed by a label, or by a tuple of them
 _WORKERS_PER_TURN = 64
+_SAMPLES_PER_TURN = 500
 
 
 def _faults(worker: Worker, kind: str) -> int:
@@ -142,6 +144,15 @@ class _Collected(Collector):
         return self._families
 
 
+def _text_in_pieces(family: Metric) -> Iterator[bytes]:
+    samples = family.samples
+    for start in range(0, len(samples) or 1, _SAMPLES_PER_TURN):
+        family.samples = samples[start : start + _SAMPLES_PER_TURN]
+        text = generate_latest(_Collected([family]))
+        # Only the first piece keeps the family's HELP and TYPE lines.
+        yield text.split(b"\n", 2)[2] if start else text
+
+
 class Metrics:
     """Owns the count of HTTP requests, and reads every other figure from the service."""
 
@@ -160,9 +171,11 @@ class Metrics:
             if number % _WORKERS_PER_TURN == 0:
                 await asyncio.sleep(0)
         pieces = [generate_latest(_Collected([*self._of_router(), *self._process.collect()]))]
-        for family in families.values():
-            pieces.append(generate_latest(_Collected([family])))
-            await asyncio.sleep(0)
+        by_model = request_families(list(self._service.journal.totals.series.items()))
+        for family in chain(families.values(), by_model):
+            for piece in _text_in_pieces(family):
+                pieces.append(piece)
+                await asyncio.sleep(0)
         return b"".join(pieces)
 
     def _of_router(self) -> Iterator[Metric]:
@@ -223,6 +236,7 @@ class Metrics:
     def _fallbacks(self) -> Mapping[str, float]:
         service, replica = self._service, self._service.replica
         return service.history.fallbacks | Counter(
+            **service.journal.fallbacks(),
             previous_response_unknown=service.homes.unknown,
             record_dropped=service.recorder.dropped if service.recorder else 0,
             redis_call_failed=replica.link.failures if replica else 0,

@@ -9,7 +9,9 @@ from fastapi import Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from api.http.routes import Routes
+from api.reporting.failures import outcomes_view
 from api.reporting.metrics import Metrics
+from api.reporting.requests import request_view, tenant_views
 from api.reporting.views import prefix_view
 from api.routes.workers import worker_views
 from router.core.errors import Unavailable
@@ -18,6 +20,8 @@ from router.service.service import Service
 from router.telemetry.history import HISTORY_STEP_SECONDS
 
 VERSION = version("kvrouter")
+_LISTED_REQUESTS = 8
+_FOUND_REQUESTS = 50
 
 
 def probe_routes(is_ready: Callable[[], bool], metrics: Metrics) -> Routes:
@@ -43,9 +47,19 @@ def probe_routes(is_ready: Callable[[], bool], metrics: Metrics) -> Routes:
     return routes
 
 
-def overview_routes(service: Service) -> Routes:
+def overview_routes(service: Service, needs_api_key: Callable[[], bool]) -> Routes:
     """The overview shows every part of the service, so it is handed all of it."""
     routes = Routes("admin", "data")
+    journal = service.journal
+
+    def found(sought: str, only_errors: bool) -> list[dict[str, Any]]:
+        limit = _FOUND_REQUESTS if sought or only_errors else _LISTED_REQUESTS
+        records = journal.recent.find(sought, limit, only_errors=only_errors)
+        return [request_view(record, time.monotonic()) for record in records]
+
+    @routes.get("/dashboard/requests", include_in_schema=False)
+    async def recent_requests(find: str = "", errors: bool = False) -> dict[str, Any]:
+        return {"requests": found(find, errors)}
 
     # Left out of the schema: it serves this release's dashboard and `kvrouter status` only.
     @routes.get("/dashboard/data", include_in_schema=False)
@@ -63,6 +77,11 @@ def overview_routes(service: Service) -> Routes:
             "blocks": service.index.blocks,
             "max_blocks": service.index.max_blocks,
             "problems": [problem._asdict() for problem in router_problems(service)],
+            "needs_api_key": needs_api_key(),
+            "outcomes": outcomes_view(journal.window, service.fleet),
+            "has_had_errors": journal.recent.has_errors,
+            "requests": found("", False),
+            "tenants": tenant_views(journal.window, service.scheduler.accounts.by_label),
             "reasons": history.reasons,
             "history_step_seconds": HISTORY_STEP_SECONDS,
             "history": list(history.points),

@@ -28,6 +28,7 @@ from router.scheduling.scheduler import Scheduler
 from router.scheduling.submission import Submission
 from router.telemetry.history import candidates_of
 from router.telemetry.recorder import Recorder
+from router.telemetry.requests.record import RequestRecord
 
 _Count = Annotated[int, Meta(ge=0, le=MAX_TOKEN)]
 _Exact = Annotated[bool, Meta(description="False if the tokens are an estimate.")]
@@ -148,9 +149,21 @@ class Questions:
         )
         return routes
 
+    def dashboard_routes(self) -> Routes:
+        """The dashboard's prompt box needs only the admin key, and is not counted as traffic."""
+        routes = Routes("admin", "data")
+        routes.plain("POST", "/dashboard/v1/route", self._explain, "Try a prompt", is_listed=False)
+        return routes
+
+    async def _explain(self, call: Call) -> int:
+        _, question = await self._read(call, "route")
+        decision = self._scheduler.decide(question, time.monotonic(), explain=True)
+        return await send_bytes(call.send, 200, _encode(_explained(decision)))
+
     async def route(self, call: Call) -> int:
         asked, question = await self._read(call, "route")
-        return await send_bytes(call.send, 200, self._answer(asked, question))
+        call.record.on_parsed(question, time.monotonic())
+        return await send_bytes(call.send, 200, self._answer(asked, question, call.record))
 
     def route_at_once(self, scope: Scope, body: bytes) -> bytes | None:
         """Answer a question with `token_ids`, unless a pool must be asked first."""
@@ -166,12 +179,15 @@ class Questions:
 
     async def overlap(self, call: Call) -> int:
         asked, question = await self._read(call, "overlap")
+        call.record.on_parsed(question, time.monotonic())
         prompt = question.prompt
         workers = _overlaps(self._fleet.model(asked.model), prompt, time.monotonic())
         answer = OverlapAnswer(prompt.length, workers, prompt.exact)
         return await send_bytes(call.send, 200, _encode(answer))
 
-    def _answer(self, asked: RouteQuestion, question: Question) -> bytes:
+    def _answer(
+        self, asked: RouteQuestion, question: Question, record: RequestRecord | None = None
+    ) -> bytes:
         now = time.monotonic()
         question.policy = asked.policy
         if asked.exclude:
@@ -182,12 +198,15 @@ class Questions:
             submission = Submission(question, watched=True, expires=True)
             assignment = self._scheduler.submit(submission, now)
             assert assignment is not None
-            answer = _answer_of(assignment.decision)
+            decision = assignment.decision
+            answer = _answer_of(decision)
             answer.reservation = assignment.reservation.id
         else:
             decision = self._scheduler.decide(question, now)
             self._scheduler.charge(decision, now)
             answer = _answer_of(decision)
+        if record:
+            record.on_assigned(decision, 0.0, now)
         if self._recorder:
             self._recorder.note(question.prompt, time.time(), 0)
         return _encode(answer)

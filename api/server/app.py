@@ -24,6 +24,7 @@ def create_app(service: Service, access: Access, upstream: Upstream) -> Applicat
         service.memory,
         service.options.max_body_bytes,
         metrics.requests,
+        service.journal,
         title="kvrouter",
         version=VERSION,
         description="Sends each LLM request to the worker that will answer it soonest.",
@@ -36,13 +37,14 @@ def create_app(service: Service, access: Access, upstream: Upstream) -> Applicat
         Proxy(service.parser, service.tracking, upstream, access).routes(),
         model_routes(fleet),
         questions.routes(),
+        questions.dashboard_routes(),
         reservation_routes(service.scheduler),
         worker_routes(fleet, service.registry),
         event_routes(service.registry, service.push),
         prefix_routes(fleet, service.catalog, service.warmer, service.prompts, service.records),
         *DynamoIndexer(fleet, service.registry, service.records, service.prompts).routes(),
         probe_routes(lambda: service.ready, metrics),
-        overview_routes(service),
+        overview_routes(service, lambda: not access.is_open),
         dashboard_routes(),
     )
     app.build_table()

@@ -8,7 +8,7 @@ import os
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -20,6 +20,7 @@ from api.proxy.upstream import Upstream
 from api.server.app import create_app
 from api.server.gateway import start_picker
 from api.server.http_server import BACKLOG, Server
+from api.server.sinks import request_sinks
 from api.server.tls import load_certificate
 from router.core.errors import BadInput, CannotStart
 from router.core.machine import allow_many_files
@@ -65,7 +66,9 @@ async def running(settings: Settings) -> AsyncIterator[Running]:
         vet = partial(_vet_worker, access, host, port)
         service = Service(settings, vet)
         upstream = Upstream()
+        sinks = AsyncExitStack()
         try:
+            await sinks.enter_async_context(request_sinks(settings, service.journal))
             tenants.start()
             await service.start()
             _vet_known_workers(service, vet)
@@ -84,6 +87,7 @@ async def running(settings: Settings) -> AsyncIterator[Running]:
             upstream.close()
             await tenants.close()
             await service.close()
+            await sinks.aclose()
 
 
 async def serve(settings: Settings) -> None:

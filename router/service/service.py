@@ -41,6 +41,7 @@ from router.state.records import Records, StoreDown
 from router.state.snapshots import Snapshots
 from router.telemetry.history import HISTORY_STEP_SECONDS, DecisionHistory
 from router.telemetry.recorder import Recorder
+from router.telemetry.requests.journal import RequestJournal
 
 if TYPE_CHECKING:
     from router.replicas.replica import Replica
@@ -63,6 +64,7 @@ class Service:
         self.memory = MemoryBudget(options.memory_budget_bytes or memory_bytes() // 4)
         self.fleet = Fleet(self.index, options.max_ranks)
         self.history = DecisionHistory(self.fleet)
+        self.journal = RequestJournal()
         self.scheduler = Scheduler(Chooser(self.fleet, options.policy), self.history, options)
         self._clock = SchedulerClock(self.scheduler)
         self.homes = ResponseHomes()
@@ -176,6 +178,8 @@ class Service:
 
     async def _each_step(self) -> None:
         self.history.advance()
+        usages = self.scheduler.accounts.by_label.items()
+        self.journal.advance({name: u.prefill_seconds for name, u in usages}, time.monotonic())
         if not self.replica:  # A replica reads its records more often than this.
             await self.records.refresh()
 

@@ -52,6 +52,7 @@ async def test_rows_opened_by_keyboard_stay_open_and_focused(demo, visit, update
     page = await visit(demo.url)
     await expect(page.locator("#decisions summary").first).to_be_visible()
     await page.locator("#workers summary").last.press("Enter")
+    await page.locator("#requests summary").last.focus()
     await page.keyboard.press("Tab")
     await page.keyboard.press("Enter")
     decision = page.locator("#decisions details[open]")
@@ -75,7 +76,7 @@ async def test_the_chart_is_read_with_the_keyboard(demo, visit):
     await expect(page.locator("#legend")).to_contain_text(re.compile(r"Actual \d+%Predicted \d+%"))
 
 
-@pytest.mark.parametrize("region", ["#decisions", "#workers", "#prefixes"])
+@pytest.mark.parametrize("region", ["#decisions", "#workers", "#prefixes", "#requests"])
 async def test_selected_text_survives_updates(demo, visit, updates, region):
     page = await visit(demo.url)
     await expect(page.locator(region)).to_contain_text("worker-")
@@ -140,7 +141,8 @@ async def test_the_page_follows_the_colour_scheme(demo, visit):
 
 async def test_a_phone_never_scrolls_sideways(demo, visit):
     page = await visit(demo.url, width=320)
-    await page.locator("#workers summary").first.click()
+    await page.locator("#workers .identity").first.click()
+    await page.locator("#requests summary").first.click()
     await page.locator("#decisions summary").first.click()
     await ask(page, "Hello")
     await expect(page.locator("#answer")).to_contain_text("It would go to")

@@ -140,7 +140,7 @@ async def test_500_workers_with_long_names_are_paged_and_fit_any_width(start_pro
     await expect(rows.first).to_contain_text(names[12])
     await page.get_by_label("Order of workers").select_option("load")
     await expect(rows.first).to_contain_text(names[-1])
-    await page.get_by_role("searchbox").fill("w-377")
+    await page.get_by_label("Filter workers").fill("w-377")
     await expect(rows).to_contain_text([names[376]])
     await expect(rows).to_have_count(1)
 

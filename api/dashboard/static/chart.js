@@ -10,6 +10,7 @@ const SMOOTHED_STEPS = 5;
 const SHORTEST_SPAN_SECONDS = 60;
 const BACK_TO_FRONT = ["engine", "actual", "predicted"]; // dashes on top, so agreement shows both
 const TICKS_SECONDS = [15, 30, 60, 120, 300];
+const MINUTES_FROM_SECONDS = 150;
 const TICK_PIXELS = 80;
 const MARGIN = { left: 38, right: 8, top: 8, bottom: 22 };
 
@@ -75,10 +76,11 @@ function axes({ x, y, end, seconds, width }) {
     svg("line.grid", { x1: MARGIN.left, x2: x(end), y1: y(share), y2: y(share) }),
     svg("text", { x: MARGIN.left - 7, y: y(share) + 4, "text-anchor": "end" }, percent(share)),
   ]);
-  const step =
-    TICKS_SECONDS.find((tick) => (width * tick) / seconds >= TICK_PIXELS) ?? TICKS_SECONDS.at(-1);
+  const inMinutes = seconds >= MINUTES_FROM_SECONDS;
+  const ticks = TICKS_SECONDS.filter((tick) => !inMinutes || tick >= 60);
+  const step = ticks.find((tick) => (width * tick) / seconds >= TICK_PIXELS) ?? ticks.at(-1);
   for (let ago = 0; ago <= seconds; ago += step) {
-    const label = ago % 60 ? `−${ago} s` : `−${ago / 60} min`;
+    const label = inMinutes ? `−${ago / 60} min` : `−${ago} s`;
     marks.push(
       svg(
         "text",

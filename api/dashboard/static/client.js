@@ -40,19 +40,13 @@ export function setKey(given) {
 const asBytes = (text) =>
   Array.from(new TextEncoder().encode(text), (b) => String.fromCharCode(b)).join("");
 
-async function send(path, body) {
+async function send(method, path, body) {
   const headers = {};
   if (key) headers.Authorization = `Bearer ${asBytes(key)}`;
   if (body) headers["Content-Type"] = "application/json";
   const signal = AbortSignal.timeout(TIMEOUT_SECONDS * 1000);
   try {
-    return await fetch(path, {
-      method: body ? "POST" : "GET",
-      headers,
-      body,
-      signal,
-      cache: "no-store",
-    });
+    return await fetch(path, { method, headers, body, signal, cache: "no-store" });
   } catch {
     throw new CallFailed(
       signal.aborted ? `No answer came in ${TIMEOUT_SECONDS} seconds.` : "The connection failed.",
@@ -60,8 +54,8 @@ async function send(path, body) {
   }
 }
 
-async function call(path, body) {
-  const response = await send(path, body);
+async function call(method, path, body) {
+  const response = await send(method, path, body);
   const answer = await response.json().catch(() => null);
   if (response.ok && answer) return answer;
   if (answer?.error?.message) throw new CallFailed(answer.error.message, answer.error.code);
@@ -70,5 +64,9 @@ async function call(path, body) {
   );
 }
 
-export const fetchData = () => call("dashboard/data");
-export const fetchRoute = (json) => call("v1/route", json);
+export const fetchData = () => call("GET", "dashboard/data");
+export const fetchRoute = (json) => call("POST", "dashboard/v1/route", json);
+export const fetchRequests = (query) =>
+  call("GET", `dashboard/requests?${new URLSearchParams(query)}`);
+export const setDraining = (id, draining) =>
+  call("PUT", `v1/workers/${encodeURIComponent(id)}`, JSON.stringify({ draining }));

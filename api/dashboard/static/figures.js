@@ -13,6 +13,13 @@ function actualNote({ actual, engine, requests }) {
   return requests ? "unknown: none was reported" : "no traffic in the last minute";
 }
 
+function errorFigure({ requests, errors, failures }) {
+  const note = `${count(errors)} of ${count(requests)}, last minute`;
+  const shown = figure("Errors", percent(ratio(errors, requests)), note);
+  if (errors && failures.length) shown.dataset.tone = failures[0].tone;
+  return shown;
+}
+
 export function showFigures(data) {
   const recent = recentRates(data);
   const ready = data.workers.filter((worker) => worker.state === "ready").length;
@@ -28,6 +35,7 @@ export function showFigures(data) {
       recent.perSecond === null ? UNKNOWN : perSecond,
       `${count(active)} in flight, ${count(data.held_requests)} held`,
     ),
+    errorFigure(data.outcomes),
     figure(
       "Workers ready",
       `${count(ready)} of ${count(data.workers.length)}`,

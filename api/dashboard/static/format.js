@@ -21,6 +21,7 @@ export function percent(share) {
 }
 
 export function duration(seconds) {
+  if (seconds === null) return UNKNOWN;
   const size = Math.abs(seconds);
   if (size >= 1) return `${seconds.toFixed(1)} s`;
   if (size > 0 && size < 0.00005) return "≈0 ms";

@@ -10,6 +10,8 @@ import { timeOfDay } from "./format.js";
 import { showPrefixes } from "./prefixes.js";
 import { showModels } from "./prompt.js";
 import { showReasons } from "./reasons.js";
+import { showRequests } from "./requests.js";
+import { showTenants } from "./tenants.js";
 import { problemsOf, verdictOf } from "./verdict.js";
 import { showWorkers } from "./workers.js";
 
@@ -19,6 +21,8 @@ const PANELS = [
   showChart,
   showReasons,
   showWorkers,
+  showTenants,
+  showRequests,
   showDecisions,
   showPrefixes,
   showModels,

@@ -5,6 +5,22 @@ import { html } from "./dom.js";
 /** A worker's or model's name: cut short where it does not fit, and whole in its tooltip. */
 export const name = (text) => html("span.name", { title: text }, html("bdi", text));
 
+const ENDING_TONES = { served: "good", failed: "bad", refused: "warn", abandoned: "neutral" };
+
+export const statusBadge = (status, ending) =>
+  html("span.badge", { "data-tone": ENDING_TONES[ending] }, String(status));
+
+/** Pairs of a label and a value. Those without a value are left out. */
+export const facts = (pairs) =>
+  html(
+    "dl.facts",
+    pairs
+      .filter(([, value]) => value)
+      .map(([label, value]) =>
+        html("div", { "data-key": label }, html("dt", label), html("dd", value)),
+      ),
+  );
+
 export const empty = (text) => html("p.empty", text);
 
 export const meter = (share) => html("span.meter", { "--share": share ?? 0, "aria-hidden": true });

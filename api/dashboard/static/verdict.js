@@ -1,5 +1,6 @@
 // Is cache routing working, and if not, why? The first rule that applies answers.
 
+import { addWorkerCommand, clientAddress, firstRequestCommand } from "./commands.js";
 import { count, percent, plural, sum } from "./format.js";
 import { RECENT_SECONDS, recentRates } from "./rates.js";
 
@@ -7,7 +8,7 @@ const BLIND_POLICIES = ["round-robin", "least-loaded"];
 const FEW_HITS = 0.05;
 const ENOUGH_REQUESTS = 5;
 
-const verdict = (tone, title, detail) => ({ tone, title, detail });
+const verdict = (tone, title, detail, command) => ({ tone, title, detail, command });
 
 /** Workers with the same kind of problem share one entry, or one fault would fill the page. */
 export function problemsOf(data) {
@@ -29,13 +30,22 @@ export function problemsOf(data) {
 
 export function verdictOf(data) {
   const recent = recentRates(data);
-  return (
+  const { failures, causes } = data.outcomes;
+  const found =
     ofFleet(data) ??
+    ofFailures(failures) ??
     ofPolicy(data) ??
     ofProblems(data, recent) ??
     ofQuiet(data, recent) ??
-    ofHits(data, recent)
-  );
+    ofHits(data, recent);
+  return { ...found, causes: failures.length ? causes : [] };
+}
+
+/** The router judges these itself, so that `kvrouter status` says the same. */
+function ofFailures([worst, ...others]) {
+  if (!worst) return null;
+  const more = others.map(({ title, detail }) => ` ${title}: ${detail}`).join("");
+  return verdict(worst.tone, worst.title, worst.detail + more);
 }
 
 function ofFleet({ ready, workers, problems }) {
@@ -52,7 +62,8 @@ function ofFleet({ ready, workers, problems }) {
     return verdict(
       "neutral",
       "No workers yet",
-      "Start the router with `--worker URL` or `--discover-pods SELECTOR`, or send a worker's URL to `POST /v1/workers`.",
+      "Start the router with `--worker URL` or `--discover-pods SELECTOR`, or add an engine to this one:",
+      addWorkerCommand(),
     );
   }
   if (workers.some((worker) => worker.state === "ready")) return null;
@@ -91,11 +102,12 @@ function ofProblems(data, recent) {
 
 function ofQuiet(data, recent) {
   if (recent.requests) return null;
-  if (!sum(Object.values(data.reasons))) {
+  if (!sum(Object.values(data.reasons)) && !data.has_had_errors) {
     return verdict(
       "neutral",
       "No traffic yet",
-      "Point an OpenAI client at this address, or ask `POST /v1/route` for a worker.",
+      `Give an OpenAI client the base URL \`${clientAddress()}\`, or try this:`,
+      firstRequestCommand(data),
     );
   }
   // The history's open step is not in the data yet.

@@ -2,7 +2,7 @@
 
 import { html } from "./dom.js";
 import { count, duration, percent, plural, ratio, words } from "./format.js";
-import { cell, meter, name, prose } from "./parts.js";
+import { cell, facts, meter, name, prose } from "./parts.js";
 
 const STATE_TONES = { ready: "good", unhealthy: "bad" };
 
@@ -39,6 +39,11 @@ export function workerRow(worker, busiest) {
     ),
     cell("Predicted", percent(rates.predicted)),
     cell("Actual", percent(rates.actual)),
+    html(
+      "button.small",
+      { type: "button", "data-action": "drain" },
+      worker.draining ? "Put back" : "Drain",
+    ),
   );
   const opened = html(
     "div.opened",
@@ -48,12 +53,8 @@ export function workerRow(worker, busiest) {
         html("p.problem", html("strong", `${words(code)}. `), prose(message)),
       ),
     ),
-    html(
-      "dl.facts",
-      factsOf(worker, rates).map(([label, value]) =>
-        html("div", { "data-key": label }, html("dt", label), html("dd", value)),
-      ),
-    ),
+    facts(factsOf(worker, rates)),
+    html("button.small", { type: "button", "data-action": "requests" }, "Show its requests"),
   );
   return html("details", { "data-key": worker.id }, summary, opened);
 }
@@ -76,5 +77,5 @@ function factsOf(worker, rates) {
     ["Replies checked", `${count(checked)} of ${count(replies)}`],
     ["Predicted exactly", checked > 0 && `${count(exact)} of ${count(checked)}`],
     ["Hit rate by its counters", rates.engine === null ? "Unknown" : percent(rates.engine)],
-  ].filter(([, value]) => value);
+  ];
 }

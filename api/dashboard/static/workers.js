@@ -1,8 +1,10 @@
 // The list of workers: which are shown, and in what order.
 
+import { CallFailed, setDraining } from "./client.js";
 import { byId, hold, isInUse, patch, refresh } from "./dom.js";
 import { count } from "./format.js";
-import { empty, headings } from "./parts.js";
+import { empty, headings, prose } from "./parts.js";
+import { findRequests } from "./requests.js";
 import { hitRatesOf, workerRow } from "./worker-row.js";
 
 const PAGE_SIZE = 12;
@@ -27,21 +29,32 @@ let page = 0;
 export function showWorkers(data) {
   workers = data.workers;
   byId("worker-tools").hidden = workers.length <= NEEDS_NO_TOOLS && !filter.value;
-  refresh(list, rows(isInUse(list) ? keepPlaces(currentPage()) : currentPage()));
+  const wanted = currentPage();
+  const shown = isInUse(list) ? keepPlaces(wanted) : wanted;
+  const isOrderHeld = shown.some((worker, place) => worker !== wanted[place]);
+  list.toggleAttribute("data-order-held", isOrderHeld);
+  refresh(list, rows(shown));
 }
 
-/** The shown rows stay where they are, with new figures; newcomers take any room that is left. */
+/**
+ * The shown rows stay where they are, with new figures. Newcomers take any room that is left, and
+ * those with problems are added even to a full page.
+ */
 function keepPlaces(wanted) {
   const known = new Map(workers.map((worker) => [worker.id, worker]));
   const kept = shownIds.map((id) => known.get(id)).filter(Boolean);
-  return [...new Set([...kept, ...wanted])].slice(0, PAGE_SIZE);
+  const troubled = wanted.filter((worker) => worker.problems.length);
+  const first = [...new Set([...kept, ...troubled])].slice(0, 2 * PAGE_SIZE);
+  return [...new Set([...first, ...wanted])].slice(0, Math.max(PAGE_SIZE, first.length));
 }
 
 function matches(worker) {
   const codes = worker.problems.flatMap(({ code }) => [code, code.replaceAll("_", " ")]);
   const sought = filter.value.trim().toLowerCase();
-  return [worker.id, worker.model, worker.state, worker.role, ...codes].some((text) =>
-    text?.toLowerCase().includes(sought),
+  const { id, url, model, state, role, engine, aliases, adapters } = worker;
+  const badge = codes.length ? `${worker.problems.length} problems` : null;
+  return [id, url, model, state, role, engine, badge, ...aliases, ...adapters, ...codes].some(
+    (text) => text?.toLowerCase().includes(sought),
   );
 }
 
@@ -71,7 +84,7 @@ function rows(shown) {
     );
   const busiest = Math.max(8, ...workers.map((worker) => worker.active_requests));
   return [
-    headings("Worker", "State", "In flight", "Backlog", "Cache fill", "Predicted", "Actual"),
+    headings("Worker", "State", "In flight", "Backlog", "Cache fill", "Predicted", "Actual", ""),
     shown.map((worker) => workerRow(worker, busiest)),
   ];
 }
@@ -79,9 +92,41 @@ function rows(shown) {
 function turnTo(wanted) {
   page = wanted;
   hold(list, false);
+  list.removeAttribute("data-order-held");
   patch(list, rows(currentPage()));
 }
 
+function isLastReady(worker) {
+  const serves = (other) =>
+    other.model === worker.model && other.state === "ready" && other.role !== "prefill";
+  return serves(worker) && workers.filter(serves).length === 1;
+}
+
+/** Returns what went wrong, or null. */
+async function drain(id, wanted) {
+  try {
+    const changed = await setDraining(id, wanted);
+    workers = workers.map((worker) => (worker.id === id ? changed : worker));
+    patch(list, rows(keepPlaces(currentPage())));
+    return changed.draining === wanted ? null : `${id} stays out: discovery says that it is leaving.`;
+  } catch (error) {
+    if (error instanceof CallFailed) return `${id} was not changed. ${error.message}`;
+    throw error;
+  }
+}
+
+list.addEventListener("click", async ({ target }) => {
+  const { action } = target.dataset;
+  const worker = workers.find(({ id }) => id === target.closest("details")?.dataset.key);
+  if (!action || !worker) return;
+  if (action === "requests") return findRequests(worker.id);
+  // The button's own words count, since the worker may have changed since they were drawn.
+  const wanted = target.textContent === "Drain";
+  const warning = `${worker.id} is the last ready worker of ${worker.model}. Drain it?`;
+  if (wanted && isLastReady(worker) && !confirm(warning)) return;
+  const failure = await drain(worker.id, wanted);
+  patch(byId("worker-error"), failure && prose(failure));
+});
 filter.addEventListener("input", () => turnTo(0));
 order.addEventListener("change", () => turnTo(0));
 byId("worker-previous").addEventListener("click", () => turnTo(page - 1));

@@ -1,0 +1,53 @@
+"""The metrics of forwarded requests, by model and tenant."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client.metrics_core import CounterMetricFamily, HistogramMetricFamily, Metric
+
+from router.telemetry.requests.totals import RequestSeries
+
+SeriesByLabels = list[tuple[tuple[str, str], RequestSeries]]
+_LABELS = ("model", "tenant")
+_COUNTS = {
+    "request_outcomes_total": ("statuses", "status", "Forwarded requests, refusals included."),
+    "request_errors_total": ("errors", "code", "Those that were not served, by cause."),
+}
+_SUMS = {
+    "request_prompt_tokens_total": ("prompt_tokens", "Served requests' prompt tokens."),
+    "request_predicted_tokens_total": ("predicted_tokens", "Their predicted cached tokens."),
+    "request_checked_prompt_tokens_total": (
+        "checked_prompt_tokens",
+        "Prompt tokens of the replies that reported cached tokens.",
+    ),
+    "request_cached_tokens_total": ("cached_tokens", "The cached tokens that they reported."),
+    "request_output_tokens_total": ("output_tokens", "Served requests' output tokens."),
+    "prefill_saved_seconds_total": ("saved_seconds", "Estimated prefill time that hits saved."),
+}
+_HISTOGRAMS = {
+    "request_held_seconds": ("held", "Time spent waiting in the router."),
+    "request_first_token_seconds": ("first_token", "From arrival to a stream's first token."),
+    "request_duration_seconds": ("duration", "From arrival to the end of a served request."),
+}
+
+
+def request_families(table: SeriesByLabels) -> Iterator[Metric]:
+    for name, (attribute, label, help) in _COUNTS.items():
+        counts = CounterMetricFamily(f"kvrouter_{name}", help, labels=[*_LABELS, label])
+        for labels, series in table:
+            for key, count in getattr(series, attribute).items():
+                counts.add_metric([*labels, str(key)], count)
+        yield counts
+    for name, (attribute, help) in _SUMS.items():
+        sums = CounterMetricFamily(f"kvrouter_{name}", help, labels=_LABELS)
+        for labels, series in table:
+            sums.add_metric(labels, getattr(series, attribute))
+        yield sums
+    for name, (attribute, help) in _HISTOGRAMS.items():
+        histograms = HistogramMetricFamily(f"kvrouter_{name}", help, labels=_LABELS)
+        for labels, series in table:
+            histogram = getattr(series, attribute)
+            edges = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
+            buckets = list(zip(edges, accumulate(histogram.counts), strict=True))
+            histograms.add_metric(labels, buckets, histogram.sum)
+        yield histograms

@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
+from router.core.machine import memory_bytes
 from router.core.tasks import in_daemon_thread
 from router.prompts.rendering.rules import RenderingRules
 from router.prompts.segment_cache import SegmentCache
@@ -24,6 +25,8 @@ _INLINE_SECONDS = 0.003
 _INLINE_BYTES = 128 << 10
 _OVERHEAD_BYTES = 2048  # an empty request costs as much as this many bytes of text
 _MAX_QUEUED = 64
+# Tokenizing takes up to 60 times a text's size in memory, and cannot be interrupted.
+_MAX_TEXT_BYTES = min(4 << 20, memory_bytes() // 1000)
 
 
 class TokenizerSlot:
@@ -53,6 +56,8 @@ class TokenizerSlot:
     async def encode(self, text: Text, rules: RenderingRules, seconds: float) -> bytes | None:
         """None if it cannot be done, or not in time."""
         if self.tokenizer is None or not self.tokenizer.can_encode(text):
+            return None
+        if text.size_bytes > _MAX_TEXT_BYTES:
             return None
         rate, size = self._seconds_per_byte, text.size_bytes + _OVERHEAD_BYTES
         # A thread costs more than most prompts do, so it is kept for those that could stall.

@@ -53,6 +53,8 @@ class Healer:
         self._radix_tables.close(self._ancestors)
 
     def note_routed(self, prompt: Prompt, now: float) -> None:
+        if not prompt.may_heal:
+            return
         self._recent.append((now, prompt))
         self._recent_tokens += prompt.length
         while len(self._recent) > 1 and (

@@ -18,7 +18,17 @@ class Media(NamedTuple):
 class Prompt:
     """Owns a request's tokens and identity, and its block keys for each block size."""
 
-    __slots__ = ("_keys", "exact", "length", "lora_name", "media", "reusable", "salt", "tokens")
+    __slots__ = (
+        "_keys",
+        "exact",
+        "length",
+        "lora_name",
+        "may_heal",
+        "media",
+        "reusable",
+        "salt",
+        "tokens",
+    )
 
     def __init__(
         self,
@@ -38,6 +48,8 @@ class Prompt:
         self.media = media
         # Whether these are the engine's own tokens, so that its events will confirm them.
         self.exact = exact
+        # Whether blocks of unknown parentage may be placed by finding their tokens in this prompt.
+        self.may_heal = True
         self._keys: dict[Shape, bytes] = {}
 
     @classmethod

@@ -33,7 +33,10 @@ def prediction_for(decision: Decision, options: RouterOptions, now: float) -> Pr
     target = decision.target
     prompt = decision.context.prompt
     shape = target.index.shape
-    lasting = not (prompt.exact and target.worker.hears_events(target, now))
+    healer = target.index.healer
+    # Without healing, events that continue an unseen prefix will never confirm this prompt.
+    stays_orphaned = not prompt.may_heal and healer is not None and bool(healer.orphans.by_parent)
+    lasting = stays_orphaned or not (prompt.exact and target.worker.hears_events(target, now))
     keys = prompt.keys(shape)
     if not lasting:  # Blocks that events have already confirmed need no prediction.
         on_gpu = decision.context.matches.get(target.index.id, NO_MATCH)[ON_GPU]

@@ -55,10 +55,11 @@ class LocalTokenizer:
     def encode(self, text: Text, rules: RenderingRules = VLLM_RULES) -> bytes:
         chat = text.chat
         if text.api == "completions":
-            return self._encoder.encode(chat["prompt"], bool(chat.get("add_special_tokens", True)))
+            adds_special_tokens = bool(chat.get("add_special_tokens", True))
+            return self._encoder.encode(chat["prompt"], adds_special_tokens, text.cache_salt)
         words, tail = self.renderers[rules].render(chat)
         adds_special_tokens = rules is VLLM_RULES and bool(chat.get("add_special_tokens"))
-        tokens = self._encoder.encode(words, adds_special_tokens)
+        tokens = self._encoder.encode(words, adds_special_tokens, text.cache_salt)
         if not tail:
             return tokens
         more = self._encoder.encode_whole(tail, True)

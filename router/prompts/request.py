@@ -12,6 +12,7 @@ from router.core.errors import BadInput, TooLarge
 from router.fleet.model import Model
 from router.prompts.reader import PromptReader, Reading
 from router.prompts.text import Text, objects_in
+from router.tenants.directory import TenantDirectory
 
 Token = Annotated[int, Meta(ge=0, le=MAX_TOKEN)]
 _MEDIA_COVERAGE = 4  # Items may overlap a little. Many overlaps would stall the event loop.
@@ -28,7 +29,10 @@ class Identity(NamedTuple):
 class Prompts:
     """Builds prompts from tokens or from text, and refuses those that are too large."""
 
-    def __init__(self, reader: PromptReader, max_tokens: int) -> None:
+    def __init__(
+        self, reader: PromptReader, max_tokens: int, tenants: TenantDirectory | None = None
+    ) -> None:
+        self.tenants = tenants or TenantDirectory()
         self.reader = reader
         self._max_tokens = max_tokens
 
@@ -39,7 +43,10 @@ class Prompts:
             covered = sum(max(0, min(item.length, length - item.offset)) for item in identity.media)
             if covered > _MEDIA_COVERAGE * length or len(identity.media) > max(length, 16):
                 raise BadInput("bad_media", "The `media` items overlap. Give each its own tokens.")
-        return Prompt(tokens, *identity, exact=exact)
+        prompt = Prompt(tokens, *identity, exact=exact)
+        # An orphan does not name its salt, so a prompt could claim another tenant's blocks.
+        prompt.may_heal = not self.tenants.has_isolated
+        return prompt
 
     def check_length(self, tokens: int) -> None:
         if tokens > self._max_tokens:
@@ -52,6 +59,7 @@ class Prompts:
         self, route: str, model: Model, text: Text, identity: Identity, tokens: bytes | None = None
     ) -> tuple[Prompt, Reading]:
         """`tokens` are those already cut out of the body's `prompt`."""
+        text.cache_salt = identity.cache_salt
         if tokens is None and text.api == "completions":
             tokens = _settle_prompt(text)
         elif text.api == "chat" and not objects_in(text.body["messages"]):

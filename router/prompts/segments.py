@@ -36,7 +36,8 @@ class SegmentEncoder:
         if len(self._separator_token) != TOKEN_BYTES:
             self.separator = ""
 
-    def encode(self, text: str, add_special_tokens: bool) -> bytes:
+    def encode(self, text: str, add_special_tokens: bool, salt: str | None = None) -> bytes:
+        """Texts with different salts share no cached segment."""
         wrapping = self._wrapping if add_special_tokens else (b"", b"")
         if len(text) < _SHORTEST_CUT_CHARACTERS or not self.separator or wrapping is None:
             return self.encode_whole(text, add_special_tokens)
@@ -45,9 +46,10 @@ class SegmentEncoder:
         segments = data.split(self.separator.encode(), most)
         if not 1 < len(segments) <= most:
             return self.encode_whole(text, add_special_tokens)
+        seed = xxh3(salt.encode(errors="replace"), self._seed) >> 1 if salt else self._seed
         # The first segment has keys of its own, because a text's start may be given a space.
-        keys = [xxh3(segments[0], self._seed + 1)]
-        keys += [xxh3(segment, self._seed) for segment in segments[1:-1]]
+        keys = [xxh3(segments[0], seed + 1)]
+        keys += [xxh3(segment, seed) for segment in segments[1:-1]]
         pieces = self._cache.get_all(keys)
         for at in [at for at, piece in enumerate(pieces) if piece is None]:
             pieces[at] = tokens = self._encode_between(segments[at], at > 0, True)

@@ -40,6 +40,8 @@ class Text:
     """False for an operator's `explain`, which must raise no problem."""
     api: ApiName = "chat"
     """A chat without `messages` is taken for a completion."""
+    cache_salt: str | None = None
+    """Keeps its cached tokens apart, or their speed would tell what others have sent."""
     chat: Json = field(init=False)
     """The body as a chat or a completion. The reader fills it in for the other APIs."""
 
@@ -72,7 +74,8 @@ class Text:
             else message
             for message in objects_in(self.chat["messages"])
         ]
-        return Text(self.chat | {"messages": messages}, self.size_bytes, False, is_traffic=False)
+        chat = self.chat | {"messages": messages}
+        return Text(chat, self.size_bytes, False, is_traffic=False, cache_salt=self.cache_salt)
 
     def truncated(self, tokens: bytes) -> bytes:
         kept = self.body.get("truncate_prompt_tokens")

@@ -1,19 +1,15 @@
 """The cache salts that the router makes, and how one enters a body."""
 
 import hmac
+import json
 import re
 
-import msgspec
-from msgspec import Raw
-
-from indexer.events.decode import DECODE_ERRORS
 from indexer.events.extra_keys import SALT_TAG, multimodal_hash
-from router.core.errors import BadInput
+from router.core.json_cost import field_spans
 
 MIXED_PREFIX = "kvrouter-"
 # vLLM refuses a salt of over 128 characters, or with `@`, `/`, a backslash or NUL.
 _ENGINES_TAKE = re.compile(r"[^@/\\\x00]{1,128}")
-_fields = msgspec.json.Decoder(dict[str, Raw])
 
 
 def mixed(secret: str, salt: str) -> str:
@@ -33,16 +29,18 @@ def namespace_of(secret: str) -> str:
     return secret if is_plain else mixed(secret, "")
 
 
-def with_salt(utf8: bytes, salt: str, *, replaces: bool) -> bytes:
-    """The JSON object with this `cache_salt`. Its other fields keep their order and bytes."""
-    value = msgspec.json.encode(salt)
+async def with_salt(utf8: bytes, salt: str, *, replaces: bool) -> bytes:
+    """The JSON object with this `cache_salt`. Every other byte stays as it was."""
+    value = json.dumps(salt).encode()
+    body = memoryview(utf8)
     if not replaces:
-        head = utf8[: utf8.rindex(b"}")]
-        comma = b"," if b'"' in head else b""
-        return b'%b%b"cache_salt":%b}' % (head, comma, value)
-    try:
-        return msgspec.json.encode(_fields.decode(utf8) | {"cache_salt": Raw(value)})
-    except DECODE_ERRORS:
-        raise BadInput(
-            "bad_json", "A body with `cache_salt` must be strict JSON: no NaN or lone surrogate."
-        ) from None
+        end = utf8.rindex(b"}")
+        comma = b"," if b'"' in utf8 else b""
+        return b"".join([body[:end], comma, b'"cache_salt":', value, body[end:]])
+    pieces: list[bytes | memoryview] = []
+    kept_from = 0
+    for span in await field_spans(utf8):  # A name may be escaped, and may come twice.
+        if json.loads(utf8[span.start : span.colon]) == "cache_salt":
+            pieces += [body[kept_from : span.colon + 1], value]
+            kept_from = span.end
+    return b"".join([*pieces, body[kept_from:]])

@@ -120,15 +120,15 @@ class Application(FastAPI):
             status = await self._run(entry, call)
         except RouterError as error:
             record.on_refused(error)
-            status = await send_error(send, error, record.id)
+            status = await send_error(send, error, record.id, scope["path"])
         except ClientLeft:
             status = CLIENT_LEFT
         except asyncio.CancelledError:  # The drain is over, and this task ends here.
             stopping = Unavailable("shutting_down", "The router is stopping. Send this again.")
-            status = await _give_up(send, stopping, record)
+            status = await _give_up(send, stopping, record, scope["path"])
         except Exception:
             log.exception("A request to the %s route failed", record.route)
-            status = await _give_up(send, InternalError(), record)
+            status = await _give_up(send, InternalError(), record, scope["path"])
         finally:
             self._requests[record.route, status] += 1
             if record.id:
@@ -267,10 +267,10 @@ async def _raise_as_ours(request: Request, error: Exception) -> Any:
     raise BadInput("bad_json", "The body cannot be read as UTF-8 JSON.")
 
 
-async def _give_up(send: Send, error: RouterError, record: RequestRecord) -> int:
+async def _give_up(send: Send, error: RouterError, record: RequestRecord, path: str) -> int:
     """The server refuses a second reply, and cuts the one that has begun."""
     record.on_refused(error)
     with suppress(RuntimeError, TimeoutError):
         async with asyncio.timeout(0):  # A client that has stopped reading is not waited for.
-            await send_error(send, error, record.id)
+            await send_error(send, error, record.id, path)
     return error.status

@@ -22,6 +22,8 @@ JSON_TYPE = (b"content-type", b"application/json")
 MSGPACK_ARRAYS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 GATEWAY_RELAY = "kvrouter.gateway_relay"
 """A key of the ASGI scope, set only for requests that a gateway puts to the endpoint picker."""
+# Anthropic's clients know a closed set of error types, which lacks the router's own for these.
+_ANTHROPIC_TYPES = {500: "api_error", 502: "api_error", 503: "overloaded_error"}
 _RETRY_AFTER = (b"retry-after", b"1")
 
 
@@ -89,9 +91,11 @@ async def send_bytes(send: Send, status: int, body: bytes, headers: Headers = (J
     return status
 
 
-def error_body(message: str, type: str, code: str) -> bytes:
+def error_body(message: str, type: str, code: str, more: dict[str, str] | None = None) -> bytes:
     text = message.encode(errors="replace").decode()
-    return msgspec.json.encode({"error": {"message": text, "type": type, "code": code}})
+    return msgspec.json.encode(
+        {"error": {"message": text, "type": type, "code": code}, **(more or {})}
+    )
 
 
 def error_headers(error: RouterError) -> Headers:
@@ -105,7 +109,11 @@ def error_headers(error: RouterError) -> Headers:
     return headers
 
 
-async def send_error(send: Send, error: RouterError, request_id: str = "") -> int:
-    body = error_body(str(error), error.type, error.code)
+async def send_error(send: Send, error: RouterError, request_id: str = "", path: str = "") -> int:
+    if path.startswith("/v1/messages"):
+        type = _ANTHROPIC_TYPES.get(error.status, error.type)
+        body = error_body(str(error), type, error.code, {"type": "error"})
+    else:
+        body = error_body(str(error), error.type, error.code)
     named = [(b"x-request-id", request_id.encode())] if request_id else []
     return await send_bytes(send, error.status, body, [*error_headers(error), *named])

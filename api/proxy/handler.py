@@ -7,14 +7,15 @@ from contextlib import contextmanager
 from functools import partial
 
 from api.http.access import Access
-from api.http.asgi import GATEWAY_RELAY, Call, ClientLeft
+from api.http.asgi import GATEWAY_RELAY, Call, ClientLeft, header
 from api.http.direct import connection_of
 from api.http.routes import Routes
 from api.proxy.headers import forwardable, log_fields
 from api.proxy.relay import AttemptFailed, Relay, WholeReply
 from api.proxy.upstream import Upstream
 from router.core.errors import NotFound, Unavailable
-from router.prompts.body import APIS, Api, BodyParser
+from router.prompts.apis import APIS, Api
+from router.prompts.body import BodyParser, ParsedRequest
 from router.scheduling.clock import assigned
 from router.scheduling.tracker import RequestTracker, TrackerDependencies
 
@@ -53,8 +54,8 @@ class Proxy:
                 "Forwarded unchanged to the best worker",
                 label=api.name,
                 forwards=True,
-                body={"type": "object"},
-                example=_EXAMPLES[api.name],
+                body=None if api.reads_as == "form" else {"type": "object"},
+                example=_EXAMPLES.get(api.name),
                 has_our_errors=False,
             )
         return routes
@@ -63,11 +64,12 @@ class Proxy:
         """Parse the body, wait for a worker, relay its reply, and try another if it fails."""
         arrived_at = time.monotonic()
         record = call.record
-        with _while_client_stays(call):
-            request = await self._parser.parse(api, call.utf8)
+        with while_client_stays(call):
+            request = await self._parse(api, call)
             record.on_parsed(request.question, time.monotonic())
             # The router's own keys stay here. Any other may be the engine's, and goes on.
-            headers = forwardable(call.scope, bool(self._access.keys_held(call.scope)), record.id)
+            has_our_key = bool(self._access.keys_held(call.scope))
+            headers = forwardable(call.scope, has_our_key, record.id, api.reads_as != "form")
             tracker = RequestTracker(
                 self._tracking, request, arrived_at, log_fields(headers), record
             )
@@ -98,9 +100,16 @@ class Proxy:
                 raise tracker.error()
             return await relay.send_whole(last_reply)
 
+    async def _parse(self, api: Api, call: Call) -> ParsedRequest:
+        tenant = self._access.tenant_of(call.scope, from_gateway=GATEWAY_RELAY in call.scope)
+        if api.reads_as != "form":
+            return await self._parser.parse(api, call.utf8, tenant)
+        content_type = (header(call.scope, b"content-type") or b"").decode("latin-1")
+        return self._parser.parse_form(api, call.body, content_type, tenant)
+
 
 @contextmanager
-def _while_client_stays(call: Call) -> Iterator[None]:
+def while_client_stays(call: Call) -> Iterator[None]:
     """Interrupt the block with `ClientLeft` if the client disconnects."""
     task = asyncio.current_task()
     assert task is not None

@@ -3,6 +3,7 @@
 from starlette.types import Scope
 
 from api.http.asgi import Headers
+from router.fleet.worker import Worker
 from router.policy.decision import Decision
 
 _HOP_BY_HOP = frozenset(
@@ -29,7 +30,9 @@ def _named_in_connection(headers: Headers) -> list[bytes]:
     return [name.strip() for value in values for name in value.split(b",")]
 
 
-def forwardable(scope: Scope, drop_credentials: bool, request_id: str) -> dict[str, str]:
+def forwardable(
+    scope: Scope, drop_credentials: bool, request_id: str, is_json: bool = True
+) -> dict[str, str]:
     given: Headers = scope["headers"]
     named = _named_in_connection(given)
     headers: dict[str, str] = {}
@@ -45,22 +48,27 @@ def forwardable(scope: Scope, drop_credentials: bool, request_id: str) -> dict[s
             headers[key] = f"{headers[key]}, {text}" if key in headers else text
     if not headers.get("x-request-id"):
         headers["x-request-id"] = request_id
-    if "json" not in headers.get("content-type", ""):  # the body has proved to be JSON
+    if is_json and "json" not in headers.get("content-type", ""):
         headers["content-type"] = "application/json"
     return headers
 
 
-def for_worker(forwarded: dict[str, str], decision: Decision) -> dict[str, str]:
-    headers, client = dict(forwarded), decision.target.worker.client
+def with_key(forwarded: dict[str, str], worker: Worker) -> dict[str, str]:
+    headers, client = dict(forwarded), worker.client
     if client and client.key:
         headers.pop("x-api-key", None)
         headers["authorization"] = f"Bearer {client.key}"
+    return headers
+
+
+def for_worker(forwarded: dict[str, str], decision: Decision) -> dict[str, str]:
+    headers = with_key(forwarded, decision.target.worker)
     if decision.pins_rank:
         headers["x-data-parallel-rank"] = str(decision.target.rank)
     return headers
 
 
-def for_client(replied: Headers, decision: Decision, request_id: str) -> list[tuple[bytes, bytes]]:
+def from_worker(replied: Headers, worker: Worker, request_id: str) -> list[tuple[bytes, bytes]]:
     named = _named_in_connection(replied)
     headers = [
         (name, value)
@@ -69,8 +77,13 @@ def for_client(replied: Headers, decision: Decision, request_id: str) -> list[tu
     ]
     if all(name != b"x-request-id" for name, _ in headers):
         headers.append((b"x-request-id", request_id.encode()))
+    headers.append((b"x-kvrouter-worker", worker.header_id))
+    return headers
+
+
+def for_client(replied: Headers, decision: Decision, request_id: str) -> list[tuple[bytes, bytes]]:
+    headers = from_worker(replied, decision.target.worker, request_id)
     headers += [
-        (b"x-kvrouter-worker", decision.target.worker.header_id),
         (b"x-kvrouter-overlap-tokens", b"%d" % (decision.prefill or decision).overlap_tokens),
         (b"x-kvrouter-reason", decision.reason.encode()),
     ]

@@ -4,6 +4,7 @@ from api.dashboard import dashboard_routes
 from api.http.access import Access
 from api.http.application import Application
 from api.proxy.handler import Proxy
+from api.proxy.unscheduled import UnscheduledProxy
 from api.proxy.upstream import Upstream
 from api.reporting.metrics import Metrics
 from api.routes.dynamo import DynamoIndexer
@@ -35,6 +36,7 @@ def create_app(service: Service, access: Access, upstream: Upstream) -> Applicat
     )
     app.add(
         Proxy(service.parser, service.tracking, upstream, access).routes(),
+        UnscheduledProxy(fleet, service.parser, service.homes, service.http, access).routes(),
         model_routes(fleet),
         questions.routes(),
         questions.dashboard_routes(),

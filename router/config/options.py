@@ -73,6 +73,7 @@ class RouterOptions(BaseModel):
 
     max_body_bytes: int = Field(64 << 20, gt=0, description="The largest body or event batch.")
     max_prompt_tokens: int = Field(4_000_000, gt=0, description="The longest prompt.")
+    token_cache_bytes: int = Field(64 << 20, ge=0, description="Keeps the tokens of recent turns.")
     max_ranks: int = Field(4096, gt=0, description="Data-parallel ranks, over all workers.")
     max_blocks: int | None = Field(
         None, gt=0, description="Indexed blocks. Default: what fits in half the memory."

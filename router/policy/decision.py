@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from indexer.keys.prompt import Prompt
 from router.fleet.worker import Target, Worker
 from router.policy.context import Costs, RoutingContext
+from router.policy.conversations import Turn
 from router.tenants.tenant import DEFAULT_TENANT, Tenant
 
 
@@ -18,12 +19,14 @@ class Question:
     policy: str | None = None
     exclude: Collection[str] = ()
     bound_to: str | None = None
-    """The one worker that can serve it, if it is up: it holds the previous response."""
+    """The only worker that can serve it, because it holds the previous response."""
     may_split: bool = True
     needs_url: bool = False
     why_unfit: Callable[[Worker], str | None] | None = None
     """Says why the front end cannot use a worker, or None if it can."""
     tenant: Tenant = DEFAULT_TENANT
+    turn: Turn | None = None
+    """Set for a chat, so that the next turn of its conversation can follow it."""
     priority: int = 0
     """The body's own, which orders it within its tenant. Engines differ on which way is first."""
     api: str = "completions"

@@ -28,6 +28,10 @@ APIS = {
     "/v1/responses": RESPONSES,
     "/v1/messages": MESSAGES,
     "/v1/embeddings": Api("embeddings", "embeddings"),
+    "/v1/chat/completions/batch": Api("chat_batch", "json"),
+    **dict.fromkeys(["/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score"], _POOLING),
+    **dict.fromkeys(["/classify", "/v1/classify", "/pooling", "/v2/embed"], _POOLING),
+    **dict.fromkeys(["/v1/audio/transcriptions", "/v1/audio/translations"], _AUDIO),
 }
 TOKENIZER_ROUTES = {
     "/v1/messages/count_tokens": "count_tokens",

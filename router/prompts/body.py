@@ -1,24 +1,27 @@
 """The one body parser: from any API's body to its model, adapter, salt, prompt and flags."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from indexer.keys.prompt import Media, Prompt
 from router.core.errors import BadInput
 from router.fleet.fleet import Fleet
 from router.fleet.model import Model
+from router.fleet.worker import Worker
+from router.policy.conversations import Conversations, Turn
 from router.policy.decision import Question
-from router.prompts.apis import APIS as APIS
-from router.prompts.apis import CHAT as CHAT
+from router.prompts.apis import CHAT, RESPONSES, Api
 from router.prompts.apis import COMPLETIONS as COMPLETIONS
-from router.prompts.apis import RESPONSES
-from router.prompts.apis import Api as Api
 from router.prompts.fields import DecodedBody, decode_body
+from router.prompts.forms import form_field
+from router.prompts.reader import TokenSource
 from router.prompts.request import Identity, Prompts
-from router.prompts.text import Json, Text, as_bytes
+from router.prompts.text import Json, RequestKind, Text, as_bytes
+from router.prompts.turns import turn_of
 from router.responses.homes import ResponseHomes
-from router.tenants.tenant import Tenant
+from router.tenants.tenant import DEFAULT_TENANT, Tenant
 
 
 @dataclass(slots=True)
@@ -30,8 +33,10 @@ class ParsedRequest:
     streams: bool = False
     is_comparable: bool = True
     """Whether the reply's cached tokens will be this one prompt's prefix hit."""
-    local_text: Text | None = None
-    """Kept where it was tokenized locally, to be checked if the reply counts otherwise."""
+    is_stored: bool = False
+    """Whether the worker will keep the reply, for later requests to name by its id."""
+    on_count: Callable[[Worker, int], None] | None = None
+    """Takes the reply's own count of the prompt's tokens, which shows whether ours were right."""
 
     @property
     def tenant(self) -> Tenant:
@@ -45,6 +50,7 @@ class Asked(NamedTuple):
     lora_name: str | None = None
     media: Sequence[Media] = ()
     is_traffic: bool = True
+    tenant: Tenant = DEFAULT_TENANT
 
 
 _PLAIN = Identity()
@@ -54,17 +60,34 @@ _POOLING_FIELDS = ("prompt", "query", "text_1", "input", "messages", "documents"
 class BodyParser:
     """Owns the reading of bodies, for the proxy and the questions alike."""
 
-    def __init__(self, fleet: Fleet, prompts: Prompts, homes: ResponseHomes) -> None:
+    def __init__(
+        self, fleet: Fleet, prompts: Prompts, homes: ResponseHomes, conversations: Conversations
+    ) -> None:
         self._fleet = fleet
         self._prompts = prompts
         self._homes = homes
+        self._conversations = conversations
 
-    async def parse(self, api: Api, utf8: bytes) -> ParsedRequest:
+    async def parse(self, api: Api, utf8: bytes, tenant: Tenant) -> ParsedRequest:
         """Read a request that will be forwarded, and so needs a worker with a URL."""
         token_fields = (b"prompt",) if api is COMPLETIONS else ()
-        request = await self.read(api, await decode_body(utf8, *token_fields), Asked(api.name))
+        body = await decode_body(utf8, *token_fields)
+        request = await self.read(api, body, Asked(api.name, tenant=tenant))
         request.question.needs_url = True
         return request
+
+    def parse_form(self, api: Api, body: bytes, content_type: str, tenant: Tenant) -> ParsedRequest:
+        """An audio file has no prefix to look for, so only its model is read."""
+        model, _ = self.identify(form_field(body, content_type, "model"), None, None, ())
+        question = Question(
+            model.name, Prompt(b"", exact=False), may_split=False, needs_url=True, tenant=tenant
+        )
+        return ParsedRequest(api, question, is_comparable=False)
+
+    async def model_of(self, utf8: bytes) -> Model:
+        """For a request that is forwarded by its model alone."""
+        body = await decode_body(utf8, b"tokens")
+        return self.identify(body.fields.get("model"), None, None, ())[0]
 
     async def read(self, api: Api, body: DecodedBody, asked: Asked) -> ParsedRequest:
         fields = body.fields
@@ -77,11 +100,18 @@ class BodyParser:
             asked.route, model, text, identity, body.tokens
         )
         await confirm_in_pools(model, prompt)
+        namespace = repr((model.base, identity.lora_name, identity.cache_salt))
+        turn = turn_of(self._conversations, namespace, text, reading, prompt.length)
         previous = fields.get("previous_response_id")
+        is_continued = previous and isinstance(previous, str)
         question = Question(
             model.name,
             prompt,
-            bound_to=self._homes.worker_of(previous) if isinstance(previous, str) else None,
+            bound_to=await self._homes.worker_of(str(previous), asked.tenant.name)
+            if is_continued
+            else None,
+            tenant=asked.tenant,
+            turn=turn,
             may_split=api in (CHAT, COMPLETIONS) and body.is_plain_json,
         )
         return ParsedRequest(
@@ -89,8 +119,23 @@ class BodyParser:
             question,
             streams=fields.get("stream") is True,
             is_comparable=api.reads_as != "json" and not body.is_skimmed and _is_comparable(fields),
-            local_text=text if reading.source == "local" and reading.exact else None,
+            is_stored=api is RESPONSES and fields.get("store") is not False,
+            on_count=partial(self._note_count, reading.kind, reading.source, prompt.length, turn),
         )
+
+    def _note_count(
+        self,
+        kind: RequestKind | None,
+        source: TokenSource,
+        ours: int,
+        turn: Turn | None,
+        worker: Worker,
+        theirs: int,
+    ) -> None:
+        if kind:
+            self._prompts.reader.note_count(worker, kind, source, ours, theirs)
+        if turn:
+            self._conversations.note_count(turn, theirs)
 
     def identify(
         self, name: object, salt: object, lora_name: str | None, media: Sequence[Media]

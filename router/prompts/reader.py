@@ -45,7 +45,7 @@ class PromptReader:
     def __init__(self, fleet: Fleet, options: RouterOptions) -> None:
         self._fleet = fleet
         self._options = options
-        self._library = TokenizerLibrary(64 << 20)
+        self._library = TokenizerLibrary(options.token_cache_bytes)
         self._checks = Tasks()
         self._by_model: dict[str, ModelTokens] = {}
         self.counts: Counter[tuple[str, TokenSource]] = Counter()
@@ -90,10 +90,6 @@ class PromptReader:
                 counts = trust.local if source == "local" else trust.worker
                 counts.note(ours, theirs, worker.id, time.monotonic())
 
-    def suspect(self, model: Model, text: Text) -> None:
-        """A reply counted other prompt tokens than were found for it locally."""
-        self._state(model).trust[text.kind].local.note(0, 1, model.base, time.monotonic())
-
     def worker_joined(self, worker: Worker) -> None:
         if worker.model and (worker.engine.tokenizes or self._options.tokenizer):
             model = self._fleet.model(worker.model)
@@ -110,7 +106,7 @@ class PromptReader:
 
     def load_error(self, model: Model) -> str | None:
         slot = self._state(model).slot
-        return f"{slot.name} cannot be loaded here: {slot.error}" if slot and slot.error else None
+        return f"{slot.name} cannot be loaded here ({slot.error})" if slot and slot.error else None
 
     def refresh_notices(self, now: float) -> None:
         """Also tries again to load each tokenizer that is missing files."""

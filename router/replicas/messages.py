@@ -45,6 +45,7 @@ class Listing(Struct, tag=True, array_like=True, gc=False):
 class Responded(Struct, tag=True, array_like=True, gc=False):
     response_id: str
     worker: str
+    owner: str | None = None
 
 
 class Written(Struct, tag="Stored", array_like=True, gc=False):

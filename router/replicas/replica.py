@@ -6,12 +6,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from msgspec.structs import astuple
+
 from indexer.events.model import Batch, Outcome
 from router.core.errors import Unavailable
 from router.core.tasks import Tasks, repeat
 from router.fleet.fleet import Fleet
 from router.fleet.worker import Worker
 from router.replicas.channel import Channel
+from router.replicas.home_list import HomeList
 from router.replicas.link import Link
 from router.replicas.load import SharedLoad
 from router.replicas.messages import (
@@ -27,7 +30,7 @@ from router.replicas.push_log import PushLog
 from router.replicas.pushes import SharedPushes
 from router.replicas.retention import LogRetention
 from router.replicas.store import RedisStore
-from router.responses.homes import ResponseHomes
+from router.responses.homes import Home, ResponseHomes
 from router.scheduling.scheduler import Scheduler
 from router.state.records import Records, StoreDown
 from router.state.snapshots import Snapshots
@@ -48,7 +51,8 @@ class Replica:
         self.store = RedisStore(self.link)
         self.channel = Channel(self.link)
         self.load = scheduler.peers = SharedLoad(fleet, scheduler, self.channel.send)
-        homes.on_noted = lambda id, worker: self.channel.send(Responded(id, worker))
+        homes.listeners.append(lambda home: self.channel.send(Responded(*astuple(home))))
+        self.home_list = HomeList(self.link)
         self._log = PushLog(self.link)
         self._pushes = SharedPushes(self.link, self._log, self.channel.send)
         self._retention = LogRetention(self.link, self._log, self._pushes.read_through)
@@ -122,8 +126,8 @@ class Replica:
 
     def _receive(self, replica: str, message: Message) -> None:
         match message:
-            case Responded(id, home):
-                self._homes.note(id, home, tell=False)
+            case Responded(id, home, owner):
+                self._homes.hear(Home(id, home, owner))
             case Written(None):
                 self._records_changed.set()
             case Written(str(id), stamp, identity):

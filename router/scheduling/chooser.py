@@ -21,6 +21,7 @@ from router.policy.decision import Decision, Question
 from router.policy.eviction import rate_evictions
 from router.policy.shortlist import LARGE_FLEET, Shortlist
 from router.policy.simple import least_loaded, overlap, round_robin
+from router.scheduling.unscheduled import home_unavailable
 
 POLICIES: Mapping[str, Policy] = {
     "balanced": balanced,
@@ -65,13 +66,14 @@ class Chooser:
         pooled = _NO_POOLS
         if model.pools:
             pooled = {master: master.pool.tokens(prompt, now) for master in model.pools}
-        context = RoutingContext(
-            prompt, now, model.traffic, model.matcher.match(prompt), pooled, held_seconds
-        )
+        matches, turn = model.matcher.match(prompt), question.turn
+        if turn and turn.earlier:
+            turn.credit_earlier(model, prompt, matches)
+        context = RoutingContext(prompt, now, model.traffic, matches, pooled, held_seconds, turn)
         servers = self._candidates(model.servers, question, prefer, now)
         if not servers:
             raise _no_worker(model, question)
-        if question.bound_to and servers[0].worker.id == question.bound_to:
+        if question.bound_to:
             return _choose(model, policy, context, servers, explain, "previous_response")
         if model.prefillers and question.may_split:
             prefillers = self._candidates(model.prefillers, question, prefer, now)
@@ -127,6 +129,8 @@ class Chooser:
         traffic = context.traffic
         load = leg.target.load
         load.turn = traffic.turn
+        if turn := context.turn:
+            turn.table.note_sent(turn, context.prompt, leg.target, now)
         traffic.note_prompt(context.prompt.length, context.prompt.length - leg.overlap_tokens)
         if context.best_tokens:
             decoding = traffic.output_tokens * STEP_SECONDS * traffic.pace.decode
@@ -172,7 +176,7 @@ def _eligible(targets: Sequence[Target], question: Question) -> Sequence[Target]
         ]
         targets = targets if len(usable) == len(targets) else usable
     if question.bound_to:
-        targets = [target for target in targets if target.worker.id == question.bound_to] or targets
+        targets = [target for target in targets if target.worker.id == question.bound_to]
     return targets
 
 
@@ -189,6 +193,9 @@ def _no_worker(model: Model, question: Question) -> Unavailable:
             return f"not known to honour `cache_salt` on {question.api}, which this tenant needs"
         return "only for prefill" if worker.spec.role == "prefill" else "without a url"
 
+    if question.bound_to:
+        home = (why(target) for target in model.targets if target.worker.id == question.bound_to)
+        return home_unavailable(question.bound_to, next(home, "not a worker of this model"))
     states = {target.worker.id: why(target) for target in model.targets[:10]}
     listed = "; ".join(f"{id} is {state}" for id, state in states.items())
     return Unavailable("no_worker", f"No worker can serve {quoted(model.name)} now: {listed}.")

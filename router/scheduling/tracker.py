@@ -9,18 +9,17 @@ from functools import partial
 from router.core.errors import RouterError, WorkerFailed
 from router.core.limits import OwnLimits
 from router.fleet.fleet import Fleet
-from router.fleet.model import Model
 from router.fleet.progress import Progress, RequestKind
 from router.fleet.worker import Target, Worker
 from router.policy.decision import Decision
 from router.prompts.body import ParsedRequest
-from router.prompts.text import Text
 from router.responses.homes import ResponseHomes
 from router.scheduling.faults import Attempts, Failure, Fault, RetryBudget
 from router.scheduling.feedback import check_reply
 from router.scheduling.first_token import FirstTokenReader
 from router.scheduling.scheduler import Scheduler
 from router.scheduling.submission import Assignment, Deliver, Submission
+from router.scheduling.unscheduled import home_unavailable
 from router.scheduling.usage import IdReader, Usage, UsageReader
 from router.telemetry.history import DecisionHistory
 from router.telemetry.recorder import Recorder
@@ -42,8 +41,6 @@ class TrackerDependencies:
     history: DecisionHistory
     homes: ResponseHomes
     recorder: Recorder | None = None
-    on_miscount: Callable[[Model, Text], None] = lambda model, text: None
-    """Called when an engine counts other prompt tokens than were found locally."""
     limits: OwnLimits = field(default_factory=OwnLimits)
     retries: RetryBudget = field(default_factory=RetryBudget)
 
@@ -142,7 +139,7 @@ class RequestTracker:
             self._progress = worker.health.progress
         if self._is_served and self.request.streams:
             self._first_token = FirstTokenReader(self.request.api.name)
-        if self._is_served and self.request.api.name == "responses":
+        if self._is_served and self.request.is_stored:
             self._ids = IdReader()
         if status == 401 and worker.client and worker.client.key:
             worker.health.request_refused = True
@@ -155,7 +152,7 @@ class RequestTracker:
         elif self._first_token.feed(chunk):
             self.on_first_token(time.monotonic())
         if self._ids and (id := self._ids.feed(chunk)):
-            self._parts.homes.note(id, self.assignment.decision.target.worker.id)
+            self._parts.homes.note(id, self.assignment.decision.target.worker.id, self.tenant.name)
         self._reader.feed(chunk)
 
     def on_first_token(self, now: float) -> None:
@@ -235,6 +232,8 @@ class RequestTracker:
         """What to tell a client whose every attempt failed without a reply."""
         if self.failures[-1].fault is Fault.OWN_LIMIT:
             return self._parts.limits.refusal()
+        if home := self.request.question.bound_to:
+            return home_unavailable(home, f"failing ({self.failures[-1].why})")
         causes = "; ".join(f"{failure.worker.id}: {failure.why}" for failure in self.failures)
         return WorkerFailed("worker_failed", f"No worker answered ({causes}). Check their logs.")
 
@@ -288,6 +287,5 @@ class RequestTracker:
         usage = usage if request.is_comparable else Usage()
         self.record.on_usage(usage.prompt_tokens, usage.cached_tokens)
         check_reply(leg, usage, self._batches_before[leg.target], now)
-        counted_otherwise = usage.prompt_tokens not in (None, request.question.prompt.length)
-        if request.local_text and counted_otherwise and not worker.removed and worker.model:
-            self._parts.on_miscount(self._parts.fleet.model(worker.model), request.local_text)
+        if request.on_count and usage.prompt_tokens:
+            request.on_count(worker, usage.prompt_tokens)

@@ -5,6 +5,7 @@ import time
 
 from indexer.kernel import release_free_memory
 from router.fleet.fleet import Fleet
+from router.policy.conversations import Conversations
 from router.prefixes.warmer import Warmer
 from router.prompts.reader import PromptReader
 
@@ -16,11 +17,14 @@ _TRIM_AFTER_BLOCKS = 30_000
 class Housekeeping:
     """Owns the periodic work that is not the scheduler's: notices, timeouts and freeing memory."""
 
-    def __init__(self, fleet: Fleet, reader: PromptReader, warmer: Warmer) -> None:
+    def __init__(
+        self, fleet: Fleet, reader: PromptReader, warmer: Warmer, conversations: Conversations
+    ) -> None:
         self._fleet = fleet
         self._index = fleet.index
         self._reader = reader
         self._warmer = warmer
+        self._conversations = conversations
         self._slow_at = time.monotonic()
         self._trimmed_at_blocks = 0
 
@@ -29,6 +33,7 @@ class Housekeeping:
         if now - self._slow_at >= _SLOW_SECONDS:
             self._slow_at = now
             self._reader.refresh_notices(now)
+            self._conversations.tick(now)
             self._warmer.open_gates(now)
             for worker in self._fleet.workers.values():
                 for follower in worker.followers:

@@ -25,12 +25,15 @@ from router.membership.discovery import Found, discoveries
 from router.membership.monitor import MonitorDependencies
 from router.membership.registry import WorkerRegistry
 from router.membership.supervisor import Supervisor
+from router.policy.conversations import Conversations
 from router.prefixes.catalog import Catalog
 from router.prefixes.warmer import PAUSE_SECONDS, Warmer
 from router.prompts.body import BodyParser
 from router.prompts.reader import PromptReader
 from router.prompts.request import Prompts
 from router.responses.homes import ResponseHomes
+from router.responses.keeper import SAVE_SECONDS, HomeFile, HomeKeeper, HomeLog
+from router.responses.search import HomeSearch
 from router.scheduling.chooser import Chooser
 from router.scheduling.clock import SchedulerClock
 from router.scheduling.scheduler import Scheduler
@@ -67,23 +70,26 @@ class Service:
         self.journal = RequestJournal()
         self.scheduler = Scheduler(Chooser(self.fleet, options.policy), self.history, options)
         self._clock = SchedulerClock(self.scheduler)
-        self.homes = ResponseHomes()
+        self.homes = ResponseHomes(HomeSearch(self.fleet).find)
         self.replica = self._join_replicas()
         self.recorder = Recorder(options.record) if options.record else None
         self.folder = Folder(options.state_dir) if options.state_dir else None
         self.stores = [s for s in (self.replica and self.replica.store, self.folder) if s]
         self.records = Records(self.stores)
         self.snapshots = Snapshots(self.fleet, self.stores)
+        self._home_keepers = [HomeKeeper(self.homes, each) for each in self._home_logs()]
 
         self.prompts = Prompts(PromptReader(self.fleet, options), options.max_prompt_tokens)
-        self.parser = BodyParser(self.fleet, self.prompts, self.homes)
+        conversations = Conversations(
+            self.index, options.affinity_seconds, options.prediction_seconds
+        )
+        self.parser = BodyParser(self.fleet, self.prompts, self.homes, conversations)
         self.tracking = TrackerDependencies(
             self.scheduler,
             self.fleet,
             self.history,
             self.homes,
             self.recorder,
-            self.prompts.reader.suspect,
         )
         self.catalog = Catalog(self.records)
         self.warmer = Warmer(
@@ -102,7 +108,9 @@ class Service:
         )
         self.supervisor = Supervisor(dependencies, self.http, self.snapshots.retire)
         self.registry = WorkerRegistry(self.supervisor, self.records, vet)
-        self._housekeeping = Housekeeping(self.fleet, self.prompts.reader, self.warmer)
+        self._housekeeping = Housekeeping(
+            self.fleet, self.prompts.reader, self.warmer, conversations
+        )
         self._unheard = {discovery.name for discovery in self.discoveries}
         self.fleet.unread_sources = self._unread_sources
 
@@ -120,6 +128,8 @@ class Service:
         if self.stores:
             pace = options.snapshot_seconds, options.snapshot_bytes_per_second
             start(repeat(partial(self.snapshots.save_when_due, *pace), 0))
+        for keeper in self._home_keepers:
+            start(repeat(keeper.sync, SAVE_SECONDS))
         start(repeat(self._housekeeping.tick, TICK_SECONDS))
         start(repeat(self._each_step, HISTORY_STEP_SECONDS))
         start(repeat(self.warmer.step, PAUSE_SECONDS))
@@ -133,6 +143,8 @@ class Service:
             await self.replica.stop()
         with suppress(TimeoutError):
             async with asyncio.timeout(_LAST_SAVE_SECONDS):
+                for keeper in self._home_keepers:
+                    await keeper.sync()
                 await self.snapshots.save(None)
         for part in (self.replica, self.recorder, self.prompts.reader, self.http):
             if part:
@@ -158,6 +170,11 @@ class Service:
 
         url = self.options.redis_url.get_secret_value()
         return Replica(url, self.options.redis_prefix, self.fleet, self.scheduler, self.homes)
+
+    def _home_logs(self) -> list[HomeLog]:
+        folder = self.options.state_dir
+        logs = (self.replica and self.replica.home_list, folder and HomeFile(folder))
+        return [each for each in logs if each]
 
     def _publish(self, source: str, found: list[Found]) -> None:
         self.registry.publish(source, found)
@@ -201,6 +218,7 @@ class Service:
         return (
             (slot is None or slot.loading.done())
             and not self._unheard
+            and all(keeper.has_tried for keeper in self._home_keepers)
             and all(monitor.tried.is_set() for monitor in self.supervisor.monitors.values())
             and not any(f.catching_up for w in self.fleet.workers.values() for f in w.followers)
         )

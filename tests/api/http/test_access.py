@@ -112,7 +112,7 @@ async def test_the_routers_keys_stay_with_it_and_others_go_on(start_router, star
 
 
 @pytest.mark.parametrize(
-    "path", ["/reset_prefix_cache", "/v1/load_lora_adapter", "/tokenize", CHAT + "/render"]
+    "path", ["/reset_prefix_cache", "/v1/load_lora_adapter", "/tokenizer_info", CHAT + "/render"]
 )
 async def test_only_inference_routes_are_forwarded(start_router, start_worker, path):
     worker = await start_worker()

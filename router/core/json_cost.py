@@ -39,23 +39,24 @@ class FieldSpan(NamedTuple):
     end: int
 
 
-async def parsed_bytes(utf8: bytes, max_work: int = MAX_WORK) -> int | None:
+async def parsed_bytes(
+    utf8: bytes, max_work: int = MAX_WORK, max_values: int = 500_000
+) -> int | None:
     """The most memory that the parsed body takes, or None if parsing it would stall the loop."""
     if len(utf8) <= _SMALL_BYTES and max_work >= MAX_WORK:
-        values = utf8.count(b",") + utf8.count(b"{") + utf8.count(b"[")
-        return len(utf8) * (4 if _may_be_wide(utf8) else 1) + values * _BYTES_PER_VALUE
+        values = _count_values(utf8)  # This errs high, as it also looks within strings.
+        if values <= max_values:
+            return _memory_of(utf8, _may_be_wide(utf8), values)
     work = len(utf8)
     values = 0
     is_wide = False
     async for piece, bare in _slices(utf8):
-        if work > max_work:
-            break
         work += _extra_work(piece, bare)
-        values += bare.count(b",") + bare.count(b"{") + bare.count(b"[")
+        values += _count_values(bare)
+        if work > max_work or values > max_values:
+            return None
         is_wide = is_wide or _may_be_wide(piece)
-    if work > max_work:
-        return None
-    return len(utf8) * (4 if is_wide else 1) + values * _BYTES_PER_VALUE
+    return _memory_of(utf8, is_wide, values)
 
 
 async def require_affordable(utf8: bytes, max_work: int = MAX_WORK) -> int:
@@ -63,8 +64,8 @@ async def require_affordable(utf8: bytes, max_work: int = MAX_WORK) -> int:
     size = await parsed_bytes(utf8, max_work)
     if size is None:
         raise too_complex(
-            f"This route reads up to {max_work >> 20} MiB of JSON, or about "
-            f"{max_work // 100_000 * 1000} values. Send less at once."
+            f"This route reads up to {max_work >> 20} MiB of JSON, and less of one with many "
+            "values. Send less at once."
         )
     return size
 
@@ -112,6 +113,14 @@ async def _slices(utf8: bytes) -> AsyncIterator[tuple[bytes, bytes]]:
         parts[strings] = map(bytes, map(len, parts[strings]))
         in_string ^= len(parts) % 2 == 0
         yield piece, b'"'.join(parts)
+
+
+def _count_values(text: bytes) -> int:
+    return text.count(b",") + text.count(b"{") + text.count(b"[")
+
+
+def _memory_of(utf8: bytes, is_wide: bool, values: int) -> int:
+    return len(utf8) * (4 if is_wide else 1) + values * _BYTES_PER_VALUE
 
 
 def _may_be_wide(text: bytes) -> bool:

@@ -9,14 +9,22 @@ import msgspec
 from indexer.events.decode import DECODE_ERRORS
 from indexer.kernel import cut_tokens
 from router.core.errors import BadInput
-from router.core.json_cost import FieldSpan, field_spans, parsed_bytes, too_complex
+from router.core.json_cost import (
+    FieldSpan,
+    field_spans,
+    parsed_bytes,
+    require_affordable,
+    too_complex,
+)
 from router.core.memory import MemoryCharge
 from router.prompts.text import Json
 
+_MAX_VALUES = 80_000  # Each may be a message or a part, which Python then walks several times.
+_MAX_HASHES_BYTES = 8 << 20
 _CUT_AT_ONCE_BYTES = 8 << 20
 _MAX_CUT_TOKENS = 8 << 20
 _SLICE_BYTES = 512 << 10
-_SKIMMED_BYTES = 512 << 10
+_SKIMMED_BYTES = 256 << 10
 _SKIM_MEMORY_BYTES = 16 << 20
 _PROMPT_FIELDS = ("prompt", "messages", "input")
 # To overlook one of these would give a wrong answer, or let a request past a check.
@@ -53,7 +61,7 @@ async def decode_body(
     `charge` grows by what the fields take, and by one more copy for whoever tokenizes them.
     """
     body, tokens = await without_tokens(utf8, *token_fields, charge=charge)
-    size = await parsed_bytes(body)
+    size = await parsed_bytes(body, max_values=_MAX_VALUES)
     if charge:
         charge.add(_SKIM_MEMORY_BYTES if size is None else size + len(body))
     if size is None:
@@ -137,13 +145,25 @@ async def _spans_by_name(utf8: bytes) -> dict[str, FieldSpan]:
     return {str(_decode(utf8[span.start : span.colon])[0]): span for span in spans}
 
 
+async def _read_hashes(text: bytes) -> list[int] | None:
+    await require_affordable(text)
+    try:
+        hashes: list[int] | None = msgspec.json.decode(text, type=list[int] | None)
+    except DECODE_ERRORS as error:
+        raise bad_json(error) from None
+    return hashes
+
+
 async def _skim(body: bytes) -> Json:
-    """Read the smallest fields only. The engine will say if the rest is not JSON."""
+    """Read only the smallest fields, and any hashes. The engine will judge the rest."""
     spans = await _spans_by_name(body)
     fields = {}
     room = _SKIMMED_BYTES
     for name, span in sorted(spans.items(), key=lambda item: item[1].end - item[1].colon):
         if name in _PROMPT_FIELDS:
+            continue
+        if name == "block_hashes" and span.end - span.colon <= _MAX_HASHES_BYTES:
+            fields[name] = await _read_hashes(body[span.colon + 1 : span.end])
             continue
         room -= span.end - span.colon
         if room >= 0:

@@ -1,0 +1,74 @@
+"""Bodies within the size limit that no parser could read without stalling the loop."""
+
+import json
+
+import msgspec
+import pytest
+
+from tests.support.engines import CHAT, COMPLETIONS, open_stream
+from tests.support.events import batch, stored
+
+COUNTLESS = b"[%b[]]" % (b"[]," * 300_000)
+
+
+def refusal(reply):
+    return reply.status, reply.json["error"]["code"]
+
+
+async def test_a_route_that_needs_the_whole_body_refuses_it(router):
+    await router.add("a")
+    body = b'{"model":"m","block_hashes":%b}' % COUNTLESS
+    for path in ("/v1/route", "/v1/overlap", "/v1/workers", "/v1/prefixes", "/v1/workers/a/events"):
+        assert refusal(await router.post(path, body)) == (413, "body_too_complex"), path
+    for path in ("/register", "/unregister", "/query", "/query_by_hash"):
+        reply = await router.post(path, body, {"content-type": "application/json"})
+        assert (reply.status, "too long to read" in reply.json["error"]) == (413, True), path
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+async def test_a_question_gets_an_estimate_and_its_options_are_kept(router, encoding):
+    await router.add("a")
+    await router.add("b")
+    body = '{"messages":%s,"exclude":["a"],"model":"m"}' % COUNTLESS.decode()  # noqa: UP031
+    assert (await router.post("/v1/route", body.encode(encoding))).json["worker"] == "b"
+
+
+async def test_a_field_that_matters_cannot_be_hidden_by_its_size(router):
+    await router.add("a")
+    body = b'{"model":"m","messages":%b,"cache_salt":%b"s"}' % (COUNTLESS, b" " * 600_000)
+    assert refusal(await router.post("/v1/route", body)) == (413, "body_too_complex")
+
+
+async def test_long_lists_of_tokens_and_hashes_are_still_read_exactly(router):
+    await router.add("a")
+    tokens = list(range(10**9, 10**9 + 800_000))
+    await router.push("a", stored(list(range(1, 3751)), tokens[:60_000]))
+    answer = await router.route(tokens)
+    assert (answer["prompt_tokens"], answer["overlap_tokens"]) == (800_000, 60_000)
+    question = {"model": "m", "block_size": 16, "block_hashes": list(range(200_000))}
+    assert (await router.ok("POST", "/v1/route", question))["prompt_tokens"] == 3_200_000
+
+
+async def test_a_body_of_many_prompts_is_forwarded_whole(start_router, start_worker):
+    worker = await start_worker(routes={COMPLETIONS: open_stream, CHAT: open_stream})
+    router = await start_router(worker)
+    body = json.dumps({"prompt": [[1] * 1000] * 100, "model": "demo"}).encode()
+    assert (await router.post(COMPLETIONS, body)).status == 200
+    assert worker.sent_to(COMPLETIONS)[0].body == body
+
+
+@pytest.mark.parametrize(
+    ("events", "limit"),
+    [
+        ([None] * 9000, "8192 events"),
+        ([["BlockRemoved", [1] * 300_000]], "262144 blocks"),
+        ([["Other", None, "a" * (3 << 20)]], "besides its hashes"),
+    ],
+    ids=["events", "blocks", "other bytes"],
+)
+async def test_a_batch_that_is_too_large_is_refused_whole(router, events, limit):
+    await router.add("a")
+    first = msgspec.msgpack.decode(batch(stored([1], range(16))))[1]
+    reply = await router.post("/v1/workers/a/events", msgspec.msgpack.encode([0, first + events]))
+    assert (reply.status, limit in reply.message) == (413, True)
+    assert (await router.worker("a"))["blocks"] == 0

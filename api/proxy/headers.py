@@ -20,6 +20,9 @@ _STEERING = (
     b"x-encoder-",
     b"x-gateway-destination-",
     b"x-kv-cache-source-",
+    b"x-override-bootstrap-",
+    b"x-override-disagg-",
+    b"x-override-routed-",
 )
 _CREDENTIALS = (b"authorization", b"x-api-key")
 

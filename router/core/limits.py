@@ -11,7 +11,12 @@ from router.core.errors import Overloaded
 _OWN_ERRNOS = frozenset([errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM])
 _SHOWN_SECONDS = 60.0
 _SPARE_SHARE = 0.25  # These files are kept for refusals, health checks and event sockets.
+_FEW_REQUESTS = 16
 _UNCHECKED_SHARE = 0.125
+
+
+def _file_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def _lowest_free_file() -> float:
@@ -34,15 +39,15 @@ class OwnLimits:
     """Owns the router's limit on open files, and remembers when it last ran into any limit."""
 
     def __init__(self) -> None:
-        self._files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._cause = ""
         self._reached_at = -math.inf
 
     def check_room(self, requests: int, now: float) -> None:
         """Refuse a request while there are still files left to refuse it with."""
-        if 0 < self._files * _UNCHECKED_SHARE < requests and (
-            _lowest_free_file() > self._files * (1 - _SPARE_SHARE)
-        ):
+        files = _file_limit() if requests > _FEW_REQUESTS else 0
+        if not 0 < files * _UNCHECKED_SHARE < requests:
+            return
+        if _lowest_free_file() > files * (1 - _SPARE_SHARE):
             self.reached("too many open files", now)
             raise self.refusal()
 
@@ -58,6 +63,6 @@ class OwnLimits:
         if now - self._reached_at > _SHOWN_SECONDS:
             return None
         return (
-            f"The router ran into a limit of its own ({self._cause}). It may open {self._files} "
+            f"The router ran into a limit of its own ({self._cause}). It may open {_file_limit()} "
             "files, and a proxied request takes two. Raise `ulimit -Hn`, or add replicas."
         )

@@ -42,7 +42,6 @@ class Health:
         self.is_stalled = False
         self.progress = Progress()
         self.ejections = 0
-        self.trials = 0
         self.successes = 0
         self.failures_in_row = 0
         self.strikes = 0

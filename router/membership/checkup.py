@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -35,11 +36,17 @@ class Checkup:
     """Owns the calls that test one worker: its health route, and a trial when in doubt."""
 
     def __init__(
-        self, worker: Worker, fleet: Fleet, limits: OwnLimits, stall_seconds: float
+        self,
+        worker: Worker,
+        fleet: Fleet,
+        limits: OwnLimits,
+        fallbacks: Counter[str],
+        stall_seconds: float,
     ) -> None:
         self._worker = worker
         self._fleet = fleet
         self._limits = limits
+        self._fallbacks = fallbacks
         self._stall_seconds = stall_seconds
         self._lacks_ready_route = False
         self._trial: asyncio.Task[None] | None = None
@@ -100,13 +107,13 @@ class Checkup:
 
     async def _ask_metrics(self, client: WorkerClient) -> bytes | None:
         with suppress(CallFailed):  # Many servers have no metrics.
-            return await client.call("/metrics")
+            return await client.call("/metrics", seconds=CALL_SECONDS)
         return None
 
     async def _try(self, client: WorkerClient) -> None:
         worker = self._worker
         health = worker.health
-        health.trials += 1
+        self._fallbacks["trial"] += 1
         try:
             await client.call(*_trial(health.progress.kind, worker.model), self._stall_seconds)
         except CallFailed as error:

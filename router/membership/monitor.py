@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -39,6 +40,7 @@ class MonitorDependencies:
     """Called as a worker comes up, before it takes traffic."""
     on_down: Callable[[Worker], None]
     limits: OwnLimits = field(default_factory=OwnLimits)
+    fallbacks: Counter[str] = field(default_factory=Counter)
 
 
 class WorkerMonitor:
@@ -51,7 +53,11 @@ class WorkerMonitor:
         self._checks_since_probe = 0
         self._gauges_read_at = time.monotonic()
         self._checkup = Checkup(
-            worker, dependencies.fleet, dependencies.limits, dependencies.options.stall_seconds
+            worker,
+            dependencies.fleet,
+            dependencies.limits,
+            dependencies.fallbacks,
+            dependencies.options.stall_seconds,
         )
         self._task = asyncio.create_task(self._run())
 

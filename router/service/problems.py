@@ -1,5 +1,6 @@
 """What is wrong with the router itself, rather than with one worker."""
 
+import time
 from collections.abc import Iterator
 
 from router.service.service import Service
@@ -11,6 +12,8 @@ _MOST_OF_A_KIND = 10
 def router_problems(service: Service) -> Iterator[Problem]:
     if not service.fleet.workers:
         yield Problem("no_workers", "There are no workers. Give --worker URL, or POST /v1/workers.")
+    if limit := service.tracking.limits.problem(time.monotonic()):
+        yield Problem("router_limit", limit)
     if service.replica and service.replica.link.error:
         yield Problem(
             "redis_down",

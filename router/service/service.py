@@ -105,6 +105,8 @@ class Service:
             self.snapshots.restore,
             self._on_join,
             self.warmer.worker_down,
+            limits=self.tracking.limits,
+            fallbacks=self.history.fallbacks,
         )
         self.supervisor = Supervisor(dependencies, self.http, self.snapshots.retire)
         self.registry = WorkerRegistry(self.supervisor, self.records, vet)

@@ -28,6 +28,18 @@ def _reach(worker: Worker) -> Iterator[Problem]:
             "The worker refused the router's key (401 or 403). "
             "Set --worker-key, or this worker's `api_key`, to the engine's --api-key.",
         )
+    elif health.is_stalled and health.passed_last_check:
+        yield Problem(
+            "stalled",
+            "It passes its health check, but has work and generates nothing. Check the engine's "
+            "log, and restart it. If it is only slow or paused, raise stall_seconds.",
+        )
+    elif health.is_broken and health.up:
+        yield Problem(
+            "failing",
+            f"Its last {health.strikes} requests failed ({health.last_strike}). It gets traffic "
+            "because too few workers are left, or to see if it has recovered. Check its log.",
+        )
     elif health.error:
         yield Problem(
             "unreachable",

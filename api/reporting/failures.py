@@ -44,7 +44,7 @@ def outcomes_view(window: RequestWindow, fleet: Fleet) -> OutcomesView:
     return OutcomesView(
         requests=requests,
         errors=sum(cause.requests for cause in causes if cause.ending != "abandoned"),
-        causes=causes[:_SHOWN_CAUSES],
+        causes=sorted(causes, key=lambda cause: list(_LIMITS).index(cause.ending))[:_SHOWN_CAUSES],
         failures=sorted(failures, key=lambda failure: failure.tone != "bad"),
     )
 

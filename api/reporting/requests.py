@@ -27,15 +27,19 @@ def request_view(record: RequestRecord, now: float) -> dict[str, Any]:
 
 
 def tenant_views(window: RequestWindow, usages: Mapping[str, TenantUsage]) -> list[dict[str, Any]]:
-    """The last minute of each tenant that has sent a request."""
-    return [
-        asdict(window.tenant(name))
-        | {
-            "name": name,
-            "weight": usage.weight,
-            "in_flight": usage.in_flight,
-            "held": usage.held,
-            "prefill_seconds": window.prefill_seconds(name, usage.prefill_seconds),
-        }
-        for name, usage in usages.items()
-    ]
+    """The last minute of each tenant. One whose every request was refused has no usage."""
+    views = []
+    for name in usages.keys() | window.tenant_labels():
+        usage = usages.get(name)
+        views.append(
+            asdict(window.tenant(name))
+            | {
+                "name": name,
+                "weight": usage and usage.weight,
+                "held": usage.held if usage else 0,
+                "prefill_seconds": window.prefill_seconds(
+                    name, usage.prefill_seconds if usage else 0
+                ),
+            }
+        )
+    return views

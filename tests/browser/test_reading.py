@@ -126,9 +126,7 @@ async def test_each_tenant_has_its_share_waits_and_hit_rate(start_router, start_
     page = await visit(router.url)
     await expect(page.locator("#tenants .tenant")).to_contain_text(
         [
-            re.compile(r"chatWeight 3Share of prefill <1%.*Longest wait 0 msHit rate 4\d%"),
-            re.compile(
-                r"jobsWeight 1Share of prefill >99%.*Errors 1.*Longest wait (\d{3} m|\S+ )s"
-            ),
+            re.compile(r"chatWeight 3Prefill share <1%.*Longest wait 0 msHit rate 4\d%"),
+            re.compile(r"jobsWeight 1Prefill share >99%.*Errors 1.*Longest wait (\d{3} m|\S+ )s"),
         ]
     )

@@ -10,7 +10,7 @@ const figure = (label, value, note) =>
 function actualNote({ actual, engine, requests }) {
   if (actual !== null) return "last minute, by replies";
   if (engine !== null) return "last minute, by engine counters";
-  return requests ? "unknown: none was reported" : "no traffic in the last minute";
+  return requests ? "unknown: none was reported" : "no recent traffic";
 }
 
 function errorFigure({ requests, errors, failures }) {
@@ -31,7 +31,7 @@ export function showFigures(data) {
     figure("Actual hit rate", percent(recent.actual ?? recent.engine), actualNote(recent)),
     figure("Predicted hit rate", percent(recent.predicted), "last minute, all requests"),
     figure(
-      "Requests a second",
+      "Routed a second",
       recent.perSecond === null ? UNKNOWN : perSecond,
       `${count(active)} in flight, ${count(data.held_requests)} held`,
     ),

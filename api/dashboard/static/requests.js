@@ -97,10 +97,11 @@ function requestRow(request) {
 
 function opened(request) {
   const note = (title, text) => html("p.problem", html("strong", `${title}. `), prose(text));
+  const repeatsAttempts = request.error === "worker_failed" && request.failed_attempts.length > 0;
   const tokens = (number) => number !== null && count(number);
   return html(
     "div.opened",
-    request.error && note(words(request.error), request.detail),
+    request.error && !repeatsAttempts && note(words(request.error), request.detail),
     request.failed_attempts.map(({ worker, failure }) =>
       note("Failed attempt", `${worker}: ${failure}.`),
     ),

@@ -1,13 +1,13 @@
 // Each tenant's share of prefill time, its waits and its hit rate.
 
 import { byId, html, refresh } from "./dom.js";
-import { count, duration, percent, ratio, sum } from "./format.js";
+import { UNKNOWN, count, duration, percent, ratio, sum } from "./format.js";
 import { cell, headings, meter, name } from "./parts.js";
 
 const SHOWN = 20;
 const COLUMNS = [
   "Weight",
-  "Share of prefill",
+  "Prefill share",
   "Requests",
   "Errors",
   "Held now",
@@ -40,7 +40,7 @@ function hitRate(tenant) {
 function tenantRow(tenant, share) {
   const { requests } = tenant;
   const values = [
-    String(tenant.weight),
+    String(tenant.weight ?? UNKNOWN),
     [percent(share), meter(share)],
     count(requests),
     count(tenant.errors),

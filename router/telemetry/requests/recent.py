@@ -1,9 +1,11 @@
 """The latest requests, kept so that one can be found by its id."""
 
+import math
+import re
 from collections import deque
-from collections.abc import Iterator
-from heapq import merge
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from heapq import nlargest
+from itertools import chain, islice
 
 from router.telemetry.requests.record import RequestRecord
 
@@ -41,22 +43,21 @@ class RecentRequests:
 
         Open requests are listed only when something is sought. An exact id comes first.
         """
-        records = reversed(self._errors) if only_errors else self._ended()
-        if not sought:
-            return list(islice(records, limit))
-        still_open = () if only_errors else islice(self._open.values(), KEPT_SERVED)
-        found = [record for record in (*still_open, *records) if _matches(record, sought)]
-        return sorted(found, key=lambda record: record.id != sought)[:limit]
-
-    def _ended(self) -> Iterator[RequestRecord]:
-        both = reversed(self._served), reversed(self._errors)
-        return iter(merge(*both, key=lambda record: record.ended_at or 0.0, reverse=True))
+        kept = [self._errors] if only_errors else [self._errors, self._served]
+        if sought:
+            still_open = () if only_errors else islice(self._open.values(), KEPT_SERVED)
+            found = _matching(chain(still_open, *kept), sought)
+        else:
+            found = chain.from_iterable(islice(reversed(records), limit) for records in kept)
+        return nlargest(limit, found, key=lambda r: (r.id == sought, r.ended_at or math.inf))
 
 
-def _matches(record: RequestRecord, sought: str) -> bool:
-    if sought in (record.tenant, record.model, record.error, record.trace_id, str(record.status)):
-        return True
-    if any(attempt.worker == sought for attempt in record.attempts):
-        return True
+def _matching(records: Iterable[RequestRecord], sought: str) -> Iterator[RequestRecord]:
+    status = int(sought) if re.fullmatch("[1-5][0-9][0-9]", sought) else 0
     # A status would also turn up inside random ids, so a part of an id must be longer than one.
-    return sought == record.id or (len(sought) > 3 and sought in record.id)
+    may_be_part = len(sought) > 3
+    for record in records:
+        worker = record.attempts[-1].worker if record.attempts else None
+        names = (record.id, record.tenant, record.model, worker, record.error, record.trace_id)
+        if sought in names or record.status == status or (may_be_part and sought in record.id):
+            yield record

@@ -1,6 +1,6 @@
 """Totals of forwarded requests since the start, by model and tenant, for the metrics."""
 
-from collections import Counter
+from collections import defaultdict
 
 from router.telemetry.history import Histogram
 from router.telemetry.requests.record import RequestRecord
@@ -16,8 +16,8 @@ class RequestSeries:
     """The totals of one model and tenant. Tokens are those of the requests that were served."""
 
     def __init__(self) -> None:
-        self.statuses: Counter[int] = Counter()
-        self.errors: Counter[str] = Counter()
+        self.statuses: defaultdict[int, int] = defaultdict(int)
+        self.errors: defaultdict[str, int] = defaultdict(int)
         self.prompt_tokens = 0
         self.predicted_tokens = 0
         self.checked_prompt_tokens = 0

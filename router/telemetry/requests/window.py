@@ -103,6 +103,9 @@ class RequestWindow:
             counts.update({key: cause.requests for key, cause in step.causes.items()})
         return [replace(latest[key], requests=count) for key, count in counts.most_common()]
 
+    def tenant_labels(self) -> set[str]:
+        return {label for step in self._steps for label in step.tenants}
+
     def tenant(self, label: str) -> TenantFigures:
         total = TenantFigures()
         for step in self._steps:

@@ -122,6 +122,13 @@ async def test_a_few_refusals_among_many_answers_are_no_failure(router):
     assert (outcomes["requests"], outcomes["errors"], outcomes["failures"]) == (43, 3, [])
 
 
+async def test_a_tenant_whose_every_request_is_refused_is_listed(start_router):
+    router = await start_router(tenants=TENANTS)
+    await router.post(CHAT, {"model": "absent"}, key="key-b")
+    (tenant,) = (await router.ok("GET", "/dashboard/data"))["tenants"]
+    assert (tenant["name"], tenant["requests"], tenant["errors"]) == ("b", 1, 1)
+
+
 async def test_status_puts_failures_first(start_router, start_worker):
     worker = await start_worker(routes={CHAT: answer(status=429)})
     router = await start_router(worker)

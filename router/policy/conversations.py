@@ -5,7 +5,6 @@ or were of another make than this turn's. So each turn is also remembered by a h
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,7 +30,7 @@ class Turn:
     basis: str
     """`EXACT`, `WRONG`, or the source of an estimate. The index relates turns of one basis."""
     tokens: int
-    earlier: "_Place | None" = None
+    earlier: "CachedTurn | None" = None
     """Where the turn before went, if it had another basis."""
     worker: str = ""
     rank: int = 0
@@ -53,7 +52,9 @@ class Turn:
             matches[target.index.id] = (*own[:EXPECTED], tokens)
 
 
-class _Place(NamedTuple):
+class CachedTurn(NamedTuple):
+    """Where an earlier turn went, and how many of the present prompt's tokens it covers."""
+
     worker: str
     rank: int
     tokens: int
@@ -77,12 +78,8 @@ class Conversations:
         self._turns: OrderedDict[int, Turn] = OrderedDict()
         self._unconfirmed: dict[int, _Unconfirmed] = {}
 
-    def turn(self, key: int, earlier_keys: Iterable[int], basis: str, tokens: int) -> Turn:
-        """`earlier_keys` are those that the conversation's earlier turns had, latest first."""
-        earlier = next(filter(None, map(self._turns.get, earlier_keys)), None)
-        if earlier is None or earlier.basis == basis:
-            return Turn(self, key, basis, tokens)
-        return Turn(self, key, basis, tokens, _Place(earlier.worker, earlier.rank, earlier.tokens))
+    def sent_turn(self, key: int) -> Turn | None:
+        return self._turns.get(key)
 
     def note_sent(self, turn: Turn, prompt: Prompt, target: Target, now: float) -> None:
         turn.worker, turn.rank = target.worker.id, target.rank

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from itertools import islice
 
 from indexer.kernel import xxh3
-from router.policy.conversations import EXACT, Conversations, Turn
+from indexer.kernel.packed import TOKEN_BYTES
+from router.policy.conversations import EXACT, CachedTurn, Conversations, Turn
 from router.prompts.reader import Reading
 from router.prompts.text import Json, Text, message_bytes
 
@@ -25,18 +26,30 @@ def turn_of(
             seed = xxh3(message_bytes(message), seed)
             if message.get("role") not in ("system", "developer"):
                 break
-        earlier = islice(_earlier_keys(messages, seed), _TURNS_SEARCHED)
         basis = EXACT if reading.exact else reading.source
-        return conversations.turn(_key(messages, len(messages), seed), earlier, basis, tokens)
-    except AttributeError:  # a message is not an object, and the engine will refuse it
+        turn = Turn(conversations, _key(messages, len(messages), seed), basis, tokens)
+        for count in islice(_earlier_lengths(messages), _TURNS_SEARCHED):
+            if earlier := conversations.sent_turn(_key(messages, count, seed)):
+                if earlier.basis != basis:
+                    covered = _covered_tokens(earlier, turn, messages[count:])
+                    turn.earlier = CachedTurn(earlier.worker, earlier.rank, covered)
+                break
+    except AttributeError:  # A message is not an object, and the engine will refuse it.
         return None
+    return turn
 
 
-def _earlier_keys(messages: list[Json], seed: int) -> Iterator[int]:
+def _earlier_lengths(messages: list[Json]) -> Iterator[int]:
     """An earlier request ended just before one of the assistant's messages."""
-    for count in range(len(messages) - 1, 0, -1):
-        if messages[count].get("role") == "assistant":
-            yield _key(messages, count, seed)
+    counts = range(len(messages) - 1, 0, -1)
+    return (count for count in counts if messages[count].get("role") == "assistant")
+
+
+def _covered_tokens(earlier: Turn, turn: Turn, new_messages: list[Json]) -> int:
+    """A stand-in counts in other units than a tokenizer, so its length does not carry over."""
+    if "text" not in (earlier.basis, turn.basis):
+        return earlier.tokens
+    return max(0, turn.tokens - sum(len(message_bytes(m)) for m in new_messages) // TOKEN_BYTES)
 
 
 def _key(messages: list[Json], count: int, seed: int) -> int:

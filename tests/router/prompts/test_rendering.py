@@ -1,0 +1,46 @@
+"""The rules against what each engine's own code made of the same bodies and templates."""
+
+import copy
+import json
+
+import pytest
+from jinja2.exceptions import SecurityError
+
+from router.prompts.rendering.rules import rules_of
+from router.prompts.rendering.template import ChatTemplate
+from tests.support.tools import ROOT
+
+FOLDER = ROOT / "tests/captures/renderings"
+BODIES = json.loads((FOLDER / "bodies.json").read_bytes())
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize("template", ["strings", "parts"])
+def test_every_body_renders_as_the_engine_rendered_it(engine, template):
+    expected = json.loads((FOLDER / f"{engine}.json").read_bytes())[template]
+    source, rules = (FOLDER / f"{template}.jinja").read_text(), rules_of(engine)
+    renderer = rules.renderer({"default": ChatTemplate(source, {"bos_token": "<|im_start|>"})})
+    rendered = {}
+    for name in expected:
+        body = copy.deepcopy(BODIES[name])
+        convert = rules.conversions.get(body["api"], lambda body, _: body)
+        rendered[name] = "".join(renderer.render(convert(body, renderer.traits)))
+        assert body == BODIES[name], "the body is still needed as it was sent"
+    assert rendered == expected
+    assert len(expected) > 35
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ messages.append(1) }}",
+        "{{ messages[0].update(a=1) }}",
+        "{{ messages[0].__class__.__mro__ }}",
+        "{{ messages[0].content.__class__.__mro__ }}",
+        "{{ messages[0].get.__self__.clear() }}",
+        "{{ namespace().__class__.__mro__ }}",
+    ],
+)
+def test_a_template_stays_in_its_sandbox(source):
+    with pytest.raises(SecurityError):
+        ChatTemplate(source, {}).render([{"role": "user", "content": "a"}], {})

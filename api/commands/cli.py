@@ -118,12 +118,17 @@ def demo(
     port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="Default: 8080, or a free one.")
     ] = None,
+    agents: Annotated[
+        bool, typer.Option("--agents", help="Overload the caches with agents, for 40 seconds.")
+    ] = False,
 ) -> None:
     """Run the router in front of four simulated workers, with chat-like traffic."""
     from api.commands.demo.run import run_demo
 
     configure_logs("text", "warning")
-    _run(lambda: run_demo(requests, port))
+    if agents and requests:
+        raise typer.BadParameter("--agents runs for a fixed time.", param_hint="--requests")
+    _run(lambda: run_demo(requests, port, agents=agents))
 
 
 @app.command()

@@ -4,12 +4,13 @@ docs/agents.md explains it. It keeps an overloaded fleet from evicting every ses
 """
 
 import math
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 
 from indexer.events.model import Tier
 from router.core.errors import RouterError
 from router.fleet.model import Model
 from router.fleet.worker import Target
+from router.load.speed import TOKEN_SECONDS
 from router.policy.decision import Decision, Question
 from router.policy.eviction import SMALLEST_FULL_TOKENS
 from router.scheduling.chooser import Chooser
@@ -19,6 +20,9 @@ from router.scheduling.queue import HoldingQueue
 from router.scheduling.warmth import is_warm, least_prefill_seconds
 
 IN_FLIGHT_SHARE = 0.5  # The rest of a cache keeps the sessions that are waiting on a tool.
+_OVERRUN_SHARE = 0.8
+_LONG_PAUSE_SECONDS = 300.0
+_SLACK_REFILLS = 10.0
 _TURN_PREFILLS = 3.0  # A full worker still gives cold requests about a third of its time.
 _TARGETS_PER_PASS = 4096  # A decision may visit every target, and a pass must stay short.
 _MOST_DECISIONS = 64
@@ -29,10 +33,27 @@ def cache_tokens(target: Target) -> int | None:
     if stated := target.worker.capacity_tokens:
         return stated
     index = target.index
-    if index.eviction_age.oldest_at == -math.inf:
+    if not _has_evicted(target):
         return None
     held = len(index.main_group.tiers[Tier.GPU]) * index.shape.block_size
     return held if held >= SMALLEST_FULL_TOKENS else None
+
+
+def passes(decision: Decision) -> bool:
+    """Whether a request goes to its worker at once, whatever else is waiting."""
+    return is_warm(decision.context) and not _is_overrun((decision.prefill or decision).target)
+
+
+def _is_overrun(target: Target) -> bool:
+    """Its own requests fill its cache, so a warm one would lose its blocks in the queue."""
+    load = target.load
+    if not load.unstarted or not _has_evicted(target):
+        return False
+    return load.distinct_tokens > _OVERRUN_SHARE * (cache_tokens(target) or math.inf)
+
+
+def _has_evicted(target: Target) -> bool:
+    return target.index.eviction_age.oldest_at > -math.inf
 
 
 def _limits_of(question: Question) -> Hashable:
@@ -46,9 +67,9 @@ class Gate:
     """Tells which of a model's targets are open to a cold request, at one moment."""
 
     def __init__(self, model: Model, replicas: int, now: float) -> None:
+        self._pace = model.traffic.pace
         self._replicas = replicas
         self._now = now
-        self._traffic = model.traffic
         # A session that is decoding elsewhere will come back to its prefill worker's cache.
         self._decoding_tokens = 0.0
         if model.prefillers:
@@ -58,22 +79,31 @@ class Gate:
     def is_free(self, target: Target) -> bool:
         return target.load.backlog(self._now) <= BACKED_UP_SECONDS
 
-    def is_open(self, target: Target, uncached: int, seconds: float, waited: float) -> bool:
-        """For a free target. `seconds` is the request's prefill, and `waited` its time held."""
+    def has_room(self, target: Target, uncached: int) -> bool:
         in_flight: float = target.load.distinct_tokens
         if self._decoding_tokens and target.worker.spec.role == "prefill":
             in_flight += self._decoding_tokens
         if not in_flight:
             return True
-        capacity = cache_tokens(target)
-        if capacity is None or in_flight + uncached <= IN_FLIGHT_SHARE * capacity:
+        capacity = cache_tokens(target) or math.inf
+        share = _OVERRUN_SHARE if self._has_slack(target, capacity) else IN_FLIGHT_SHARE
+        return in_flight + uncached <= share * capacity
+
+    def _has_slack(self, target: Target, capacity: float) -> bool:
+        """Its blocks outlast an agent's pause by far, and not merely because it is slow."""
+        if not _has_evicted(target):
+            return False
+        refill_seconds = capacity * TOKEN_SECONDS * self._pace.prefill
+        age = self._now - target.index.eviction_age.oldest_at
+        return age > max(_LONG_PAUSE_SECONDS, _SLACK_REFILLS * refill_seconds)
+
+    def is_open(self, target: Target, uncached: int, seconds: float, waited: float) -> bool:
+        """For a free target. `seconds` is the request's prefill, and `waited` its time held."""
+        if self.has_room(target, uncached):
             return True
         # Each replica takes its own part of a worker's time, so they need not agree on turns.
         since_last = (self._now - target.load.cold_sent_at) / self._replicas
-        if min(waited, since_last) >= _TURN_PREFILLS * seconds:
-            return True
-        self._traffic.cache_full_at = self._now
-        return False
+        return min(waited, since_last) >= _TURN_PREFILLS * seconds and not _is_overrun(target)
 
     def admits(self, decision: Decision, waited: float) -> bool:
         leg = decision.prefill or decision
@@ -93,70 +123,89 @@ class AdmissionPass:
         self._gate = Gate(model, replicas, now)
         self._now = now
         self._decisions_left = min(_MOST_DECISIONS, 1 + _TARGETS_PER_PASS // len(model.targets))
-        self.is_cut_short = False
+        self._free: set[Target] = set()
+        self._waiting_seconds: dict[Target, float] = {}
+        self._has_progressed = False
+
+    @property
+    def is_cut_short(self) -> bool:
+        return self._has_progressed and self._decisions_left <= 0
 
     def outcomes(self, queue: HoldingQueue) -> Iterator[tuple[HeldRequest, Decision | RouterError]]:
         """The caller counts each decision's load before it takes the next."""
-        base = self._model.base
-        while self._may_decide() and (held := queue.take_maybe_warm(base)):
-            if outcome := self._offer(held, ()):
+        model = self._model
+        while self._decisions_left > 0 and (held := queue.take_maybe_warm(model.base)):
+            self._has_progressed = True
+            outcome = self._look_up(held)
+            if isinstance(outcome, RouterError) or passes(outcome):
                 yield held, outcome
-        free = set(filter(self._gate.is_free, [*self._model.servers, *self._model.prefillers]))
-        if free and not self.is_cut_short:
-            yield from self._heads(queue.by_model.get(base, ()), free)
-
-    def _heads(
-        self, waiting: Iterable[HeldRequest], free: set[Target]
-    ) -> Iterator[tuple[HeldRequest, Decision | RouterError]]:
+        self._free = set(filter(self._gate.is_free, [*model.servers, *model.prefillers]))
         blocked: set[Hashable] = set()
-        for held in waiting:
-            question = held.submission.question
-            limits = _limits_of(question)
-            if limits in blocked:
-                continue
-            if not self._may_decide():
+        for held in queue.by_model.get(model.base, ()):
+            if not self._free or self._decisions_left <= 0:
                 return
-            try:
-                eligible = self._chooser.prefill_candidates(question, self._now)
-            except RouterError as error:
-                yield held, error
-                continue
-            waited = self._now - held.first_held_at
-            open_targets = {
-                target
-                for target in free.intersection(eligible)
-                if self._gate.is_open(target, held.uncached_tokens, held.seconds, waited)
-            }
-            if open_targets and (outcome := self._offer(held, open_targets)):
-                yield held, outcome
-                free = set(filter(self._gate.is_free, free))
-            else:
-                blocked.add(limits)
-                free.difference_update(eligible)
-            if not free:
-                return
+            if result := self._offer(held, blocked):
+                self._has_progressed = True
+                yield held, result
+                if isinstance(result, Decision):
+                    self._note_sent((result.prefill or result).target)
 
-    def _may_decide(self) -> bool:
-        self.is_cut_short = not self._decisions_left
-        self._decisions_left = max(0, self._decisions_left - 1)
-        return not self.is_cut_short
+    def _note_sent(self, target: Target) -> None:
+        if not self._gate.is_free(target):
+            self._free.discard(target)
 
-    def _offer(
-        self, held: HeldRequest, open_targets: Collection[Target]
-    ) -> Decision | RouterError | None:
-        """None if it goes on waiting. The caches have changed since it was last looked up."""
+    def _offer(self, held: HeldRequest, blocked: set[Hashable]) -> Decision | RouterError | None:
+        """None if it goes on waiting."""
         question = held.submission.question
+        if (limits := _limits_of(question)) in blocked:
+            return None
         try:
-            decision = self._chooser.decide(question, self._now)
-            context = decision.context
-            if is_warm(context):
-                return decision
-            held.uncached_tokens = context.prompt.length - context.best_tokens
-            held.seconds = least_prefill_seconds(context)
-            if not open_targets:
-                return None
-            if (decision.prefill or decision).target not in open_targets:
-                decision = self._chooser.decide(question, self._now, prefer=open_targets)
+            eligible = self._free.intersection(
+                self._chooser.prefill_candidates(question, self._now)
+            )
         except RouterError as error:
             return error
-        return decision if self._gate.admits(decision, self._now - held.first_held_at) else None
+        waited = self._now - held.first_held_at
+        is_open = self._gate.is_open
+        open_targets = {
+            t for t in eligible if is_open(t, held.uncached_tokens, held.seconds, waited)
+        }
+        if open_targets:
+            decision = self._look_up(held)
+            if isinstance(decision, RouterError) or passes(decision):
+                return decision
+            leg = decision.prefill or decision
+            if leg.target not in open_targets:
+                if self._is_worth_waiting_for(leg):
+                    return None
+                decision = self._chooser.decide(question, self._now, prefer=open_targets)
+            if self._gate.admits(decision, waited):
+                return decision
+        if eligible:
+            self._model.traffic.cache_full_at = self._now
+        blocked.add(limits)
+        self._free -= eligible
+        return None
+
+    def _is_worth_waiting_for(self, leg: Decision) -> bool:
+        """The policy's choice stands if it has room and is only busy. It is then kept for this."""
+        target = leg.target
+        if not self._gate.has_room(target, leg.context.prompt.length - leg.overlap_tokens):
+            return False
+        self._waiting_seconds[target] = self._waiting_seconds.get(target, 0.0) + leg.seconds
+        self._free.discard(target)
+        return True
+
+    def _look_up(self, held: HeldRequest) -> Decision | RouterError:
+        """The caches have changed since the request arrived."""
+        self._decisions_left -= 1
+        try:
+            decision = self._chooser.decide_held(
+                held.submission.question, self._now, self._waiting_seconds, self._free
+            )
+        except RouterError as error:
+            return error
+        context = decision.context
+        held.uncached_tokens = context.prompt.length - context.best_tokens
+        held.seconds = least_prefill_seconds(context)
+        return decision

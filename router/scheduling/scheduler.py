@@ -12,7 +12,7 @@ from router.fleet.worker import Target
 from router.load.traffic import Traffic
 from router.policy.decision import Decision, Question
 from router.policy.prediction import Prediction, offer_to_healer, prediction_for
-from router.scheduling.admission import AdmissionPass, Gate
+from router.scheduling.admission import AdmissionPass, Gate, passes
 from router.scheduling.chooser import Chooser
 from router.scheduling.held import HeldRequest
 from router.scheduling.holding import HoldingPass, is_backed_up
@@ -78,7 +78,7 @@ class Scheduler:
         decision = self.decide(submission.question, now)
         if self._options.hold and submission.deliver is not None:
             self._note_return(decision)
-            is_ruled = self._is_ruled(decision.context.traffic)
+            is_ruled = self.is_ruled(decision.context.traffic)
             if self._must_wait(decision, is_ruled, now):
                 if displaced := self.queue.displaced_by(submission, decision):
                     message = "The queue is full, and this request had to give way. Retry later."
@@ -199,7 +199,7 @@ class Scheduler:
     def replicas(self) -> int:
         return 1 + self.peers.count if self.peers else 1
 
-    def _is_ruled(self, traffic: Traffic) -> bool:
+    def is_ruled(self, traffic: Traffic) -> bool:
         """Whether the admission rule is on. It would only slow traffic that does not return."""
         return self._options.admission and traffic.returns.are_common
 
@@ -215,7 +215,7 @@ class Scheduler:
         has_queue = decision.base_model in self.queue.by_model
         if not is_ruled:
             return has_queue or is_backed_up(decision, now)
-        if is_warm(decision.context):
+        if passes(decision):
             return False
         model = self._chooser.fleet.model(decision.base_model)
         return has_queue or not Gate(model, self.replicas, now).admits(decision, waited=0.0)
@@ -247,8 +247,8 @@ class Scheduler:
                 self.next_wake = min(self.next_wake, now + _PASS_SECONDS)
             for held, outcome in walk.outcomes(self.queue):
                 if isinstance(outcome, Decision):
-                    passes = isinstance(walk, AdmissionPass) and is_warm(outcome.context)
-                    self._charge_share(held.submission.tenant, outcome, took_turn=not passes)
+                    is_passing = isinstance(walk, AdmissionPass) and is_warm(outcome.context)
+                    self._charge_share(held.submission.tenant, outcome, took_turn=not is_passing)
                 self._deliver(held, outcome, now)
             if walk.is_cut_short:
                 self._wake(now)
@@ -256,7 +256,7 @@ class Scheduler:
     def _pass_for(self, base_model: str, now: float) -> HoldingPass | AdmissionPass:
         with suppress(RouterError):  # The plain pass refuses the requests of a model that is gone.
             model = self._chooser.fleet.model(base_model)
-            if model.servers and self._is_ruled(model.traffic):
+            if model.servers and self.is_ruled(model.traffic):
                 return AdmissionPass(self._chooser, model, self.replicas, now)
         return HoldingPass(self._chooser, base_model, now)
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+import time
 from pathlib import Path
 
 import msgspec
@@ -12,6 +13,7 @@ from indexer.kernel import xxh3
 from indexer.kernel.packed import HASH_BYTES, TOKEN_BYTES
 from indexer.keys.prompt import Prompt
 from router.core.errors import CannotStart
+from router.telemetry.sessions import SessionFinder
 from router.telemetry.trace import TRACE_BLOCK, TraceRequest
 
 _MAX_UNWRITTEN_BYTES = 16 << 20
@@ -30,12 +32,13 @@ class Recorder:
             raise CannotStart(f"--record {path} cannot be written: {error.strerror}.") from None
         # Ids are salted, so that a trace cannot confirm a guess at a prompt.
         self._salt = secrets.randbits(64)
+        self._sessions = SessionFinder()
         self._unwritten = bytearray()
         self.dropped = 0
         self.error: str | None = None
 
     def note(self, prompt: Prompt, arrived_at: float, output_tokens: int) -> None:
-        """`arrived_at` is in seconds since the epoch."""
+        """Call when the reply has ended. `arrived_at` is in seconds since the epoch."""
         if not prompt.tokens or len(self._unwritten) > _MAX_UNWRITTEN_BYTES:
             self.dropped += 1
             return
@@ -44,7 +47,16 @@ class Recorder:
         if tail := prompt.tokens[len(names) * TRACE_BLOCK * TOKEN_BYTES :]:
             names.append(keys[-HASH_BYTES:] + tail)
         ids = [xxh3(name, self._salt) >> _SPARE_BITS for name in names]
-        line = TraceRequest(round(1000 * arrived_at), prompt.length, output_tokens, ids)
+        session, pause = self._sessions.place(prompt, arrived_at, time.time())
+        line = TraceRequest(
+            round(1000 * arrived_at),
+            prompt.length,
+            output_tokens,
+            ids,
+            session,
+            round(1000 * pause),
+            estimated=not prompt.exact,
+        )
         self._unwritten += msgspec.json.encode(line) + b"\n"
 
     async def flush(self) -> None:

@@ -3,41 +3,23 @@
 import asyncio
 import os
 import signal
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 
-import zmq.asyncio
-
+from api.commands.demo.agents import show_cliff
+from api.commands.demo.fleet import simulated_fleet
 from api.commands.demo.traffic import send_traffic
 from api.commands.demo.worker import MODEL, Build, SimulatedWorker
-from api.config.settings import PREFIX, Settings
-from api.server.run import Running, listen, running
+from api.config.settings import PREFIX
+from api.server.run import Running, listen
 from router.config.options import PolicyName
 from router.core.errors import CannotStart
-from router.fleet.spec import WorkerSpec
 
 _WORKERS = 4
 _USUAL_PORT = 8080
 _LIFELIKE = Build(token_seconds=1e-4, step_seconds=0.04)
 _HURRIED = Build(token_seconds=1e-5, step_seconds=0.002)
 _REPORT_SECONDS = 3.0
-
-
-@asynccontextmanager
-async def _fleet(
-    policy: PolicyName, port: int, build: Build
-) -> AsyncIterator[tuple[Running, list[SimulatedWorker]]]:
-    async with AsyncExitStack() as stack:
-        context = stack.enter_context(zmq.asyncio.Context())
-        workers = [SimulatedWorker(context, build) for _ in range(_WORKERS)]
-        for worker in workers:
-            await stack.enter_async_context(worker.running())
-        specs = [WorkerSpec(id=f"worker-{n}", url=w.url) for n, w in enumerate(workers, 1)]
-        settings = Settings(port=port, policy=policy, workers=specs, drain_seconds=1)
-        router = await stack.enter_async_context(running(settings))
-        while not router.service.ready:
-            await asyncio.sleep(0.01)
-        yield router, workers
 
 
 def _hit_rate(workers: Sequence[SimulatedWorker]) -> float:
@@ -70,7 +52,8 @@ async def _report(router: Running, workers: Sequence[SimulatedWorker], goal: int
 
 
 async def _measure(policy: PolicyName, port: int, requests: int | None) -> float:
-    async with _fleet(policy, port, _HURRIED if requests else _LIFELIKE) as (router, workers):
+    build = _HURRIED if requests else _LIFELIKE
+    async with simulated_fleet(_WORKERS, build, port, policy=policy) as (router, workers):
         if policy == "balanced":
             _introduce(router.url)
         report = asyncio.create_task(_report(router, workers, requests))
@@ -92,10 +75,11 @@ async def _demo(requests: int | None, port: int) -> None:
     )
 
 
-async def run_demo(requests: int | None, port: int | None) -> None:
+async def run_demo(requests: int | None, port: int | None, *, agents: bool = False) -> None:
     for variable in [name for name in os.environ if name.upper().startswith(PREFIX)]:
         del os.environ[variable]  # they describe a real fleet, which the demo must not join
-    demo = asyncio.create_task(_demo(requests, _usual_port() if port is None else port))
+    port = _usual_port() if port is None else port
+    demo = asyncio.create_task(show_cliff(port) if agents else _demo(requests, port))
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, demo.cancel)
     with suppress(asyncio.CancelledError):

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+from contextlib import suppress
 
 import aiohttp
 import msgspec
@@ -15,6 +16,7 @@ _CONVERSATIONS_PER_CLIENT = 7
 _SYSTEM_PROMPT_WORDS = (240, 400, 560)
 _QUESTION_WORDS = (80, 240)
 _TURNS = (5, 10)
+_RETRY_SECONDS = 1.0
 
 
 def _words(rng: random.Random, count: int) -> str:
@@ -28,7 +30,7 @@ async def send_traffic(url: str, requests: int | None, pause_seconds: float) -> 
         for client in range(_CLIENTS)
     ]
     async with (
-        aiohttp.ClientSession(url, raise_for_status=True) as http,
+        aiohttp.ClientSession(url) as http,
         asyncio.TaskGroup() as all,
     ):
         for client, share in enumerate(shares):
@@ -58,7 +60,17 @@ async def _ask(http: aiohttp.ClientSession, messages: list[Json]) -> str:
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    async with http.post("/v1/chat/completions", json=body) as response:
-        events = [line[5:] async for line in response.content if line.startswith(b"data: {")]
+    events = await post_until_served(http, "/v1/chat/completions", body)
     choices = (choice for event in events for choice in msgspec.json.decode(event)["choices"])
     return "".join(choice["delta"]["content"] for choice in choices)
+
+
+async def post_until_served(http: aiohttp.ClientSession, path: str, body: Json) -> list[bytes]:
+    """A stream's events. Whoever tries the demo may drain or remove every worker, for a while."""
+    while True:
+        with suppress(aiohttp.ClientError):
+            async with http.post(path, json=body, raise_for_status=True) as response:
+                lines = [line async for line in response.content]
+            if b"data: [DONE]\n" in lines:
+                return [line[5:] for line in lines if line.startswith(b"data: {")]
+        await asyncio.sleep(_RETRY_SECONDS)

@@ -5,7 +5,7 @@ import random
 import secrets
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 import msgspec
@@ -100,15 +100,13 @@ class SimulatedWorker:
             min(body.get("max_tokens") or _REPLY_WORDS, _REPLY_WORDS),
         )
         words = random.Random(sum(tokens)).choices(WORDS, k=count)
-        with self.engine.serving(tokens, body.get("cache_salt")) as cached:
+        async with self._prefilled(tokens, body.get("cache_salt")) as cached:
             usage = {
                 "prompt_tokens": len(tokens),
                 "completion_tokens": count,
                 "total_tokens": len(tokens) + count,
                 "prompt_tokens_details": {"cached_tokens": cached},
             }
-            async with self._prefill_turn:
-                await asyncio.sleep(self._build.token_seconds * (len(tokens) - cached))
             if body.get("stream"):
                 wants_usage = (body.get("stream_options") or {}).get("include_usage")
                 return await self._stream(request, words, is_chat, usage if wants_usage else None)
@@ -116,6 +114,15 @@ class SimulatedWorker:
         choice = _choice("message" if is_chat else "text", " ".join(words), "length")
         reply = self._envelope("chat.completion" if is_chat else "text_completion")
         return web.json_response(reply | {"choices": [choice], "usage": usage})
+
+    @asynccontextmanager
+    async def _prefilled(self, tokens: list[int], salt: str | None) -> AsyncIterator[int]:
+        """As in a real engine, a request that still queues has no hold on its cached blocks."""
+        with ExitStack() as stack:
+            async with self._prefill_turn:
+                cached = stack.enter_context(self.engine.serving(tokens, salt))
+                await asyncio.sleep(self._build.token_seconds * (len(tokens) - cached))
+            yield cached
 
     async def _stream(
         self, request: web.Request, words: list[str], is_chat: bool, usage: Json | None

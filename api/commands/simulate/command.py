@@ -22,6 +22,13 @@ def simulate(
         float | None,
         typer.Option(callback=_positive, help="Requests a second. Default: the trace's own."),
     ] = None,
+    users: Annotated[
+        str | None,
+        typer.Option(help="Play the trace's sessions in a closed loop: 64, or 64,96,128."),
+    ] = None,
+    seconds: Annotated[
+        int, typer.Option(min=1, max=10**6, help="With --users, the simulated time of a run.")
+    ] = 3600,
     policy: Annotated[
         str | None, typer.Option(help="Policies to compare, with commas between. Default: all.")
     ] = None,
@@ -32,6 +39,12 @@ def simulate(
         int | None,
         typer.Option(min=512, max=10**9, help="A worker's KV cache. Default: the hardware's."),
     ] = None,
+    cpu_tokens: Annotated[
+        int, typer.Option(min=0, max=10**10, help="A worker's CPU offload tier. Default: none.")
+    ] = 0,
+    admission: Annotated[
+        bool, typer.Option(help="Whether `balanced` holds cold requests while caches are full.")
+    ] = True,
     hold: Annotated[
         bool, typer.Option(help="Whether `balanced` holds requests, as the proxy does.")
     ] = True,
@@ -42,17 +55,28 @@ def simulate(
 ) -> None:
     """Replay a trace against modelled workers, and compare routing policies on it."""
     from api.commands.simulate import comparison, output
-    from router.telemetry.trace import BadTrace
+    from router.telemetry.trace import BadTrace, read_trace
 
     try:
         names = comparison.policy_names(policy)
+        counts = comparison.user_counts(users)
+        if counts and rate:
+            raise comparison.BadOption(
+                "Give --users or --rate, not both: users set their own rate."
+            )
         if report:
             output.check_writable(report, trace)
-        setup = comparison.Setup(trace, workers, rate, hardware, cache_tokens, hold)
-        compared = comparison.compare(setup, names)
-        output.print_json(compared) if as_json else output.print_table(compared)
+        setup = comparison.Setup(
+            trace, workers, rate, hardware, cache_tokens, cpu_tokens, hold, admission, seconds
+        )
+        requests = read_trace(trace)
+        warnings = list(comparison.warnings_about(requests, is_closed_loop=bool(counts)))
+        compared = comparison.compare(setup, requests, names, counts)
+        output.print_json(compared) if as_json else output.print_tables(compared)
+        for warning in warnings:
+            typer.echo(f"Warning: {warning}", err=True)
         if report:
-            output.write_report(compared, report)
+            output.write_report(compared, warnings, report)
     except (BadTrace, comparison.BadOption) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(2) from None

@@ -3,41 +3,62 @@
 import json
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from api.commands.simulate.comparison import COLUMNS, BadOption, Comparison
+from api.commands.simulate.comparison import BadOption, Comparison
 from api.commands.simulate.report import render_report
 
-_JSON_FIELDS = ("hit_rate", "ttft_mean_s", "ttft_p50_s", "ttft_p99_s", "tpot_mean_s", "rejected")
-_TABLE_WIDTH = 80
+_JSON_FIELDS = (
+    "hit_rate",
+    "ttft_mean_s",
+    "ttft_p50_s",
+    "ttft_p99_s",
+    "tpot_mean_s",
+    "rejected",
+    "turns_a_second",
+    "ttft_max_s",
+    "slowdown",
+)
+_TABLE_WIDTH = 84
 
 
-def print_json(comparison: Comparison) -> None:
+def print_json(runs: Sequence[Comparison]) -> None:
+    figures = [_figures_of(comparison) for comparison in runs]
+    print(json.dumps({"runs": figures} if len(runs) > 1 else figures[0], indent=2))
+
+
+def _figures_of(comparison: Comparison) -> dict[str, object]:
     policies = {
         name: {field: getattr(result, field) for field in _JSON_FIELDS}
         for name, result in comparison.results.items()
     }
-    figures = {"pooled_hit_rate": comparison.pooled_hit_rate, "policies": policies}
-    print(json.dumps(figures, indent=2))
+    users = {"users": comparison.users} if comparison.users else {}
+    return {**users, "pooled_hit_rate": comparison.pooled_hit_rate, "policies": policies}
 
 
-def print_table(comparison: Comparison) -> None:
+def print_tables(runs: Sequence[Comparison]) -> None:
+    console = Console(markup=False, highlight=False)
+    console.width = max(console.width, _TABLE_WIDTH)  # A wrapped row is better than a cut figure.
+    for comparison in runs:
+        console.print(comparison.summary, soft_wrap=True)
+        console.print(_table_of(comparison))
+    for note in runs[-1].notes:
+        console.print(note, soft_wrap=True)
+
+
+def _table_of(comparison: Comparison) -> Table:
     table = Table("Policy", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for column in COLUMNS:
+    for column in comparison.columns:
         table.add_column(column.title, justify="right")
     for name, result in comparison.results.items():
-        cells = (column.format(column.of(result)) for column in COLUMNS)
+        cells = (column.format(column.of(result)) for column in comparison.columns)
         table.add_row(name, *cells, style="bold" if name == "balanced" else None)
-    console = Console(markup=False, highlight=False)
-    console.width = max(console.width, _TABLE_WIDTH)  # a wrapped row is better than a cut figure
-    console.print(comparison.summary, soft_wrap=True)
-    console.print(table)
-    for note in comparison.notes:
-        console.print(note, soft_wrap=True)
+    return table
 
 
 def check_writable(report: Path, trace: Path) -> None:
@@ -56,9 +77,9 @@ def check_writable(report: Path, trace: Path) -> None:
     raise BadOption(f"Cannot write the report to {report}: {problem}.")
 
 
-def write_report(comparison: Comparison, path: Path) -> None:
+def write_report(runs: Sequence[Comparison], warnings: Sequence[str], path: Path) -> None:
     try:
-        path.write_text(render_report(comparison), encoding="utf-8", errors="replace")
+        path.write_text(render_report(runs, warnings), encoding="utf-8", errors="replace")
     except OSError as error:
         raise BadOption(f"Cannot write the report to {path}: {error.strerror}.") from None
     print(f"Wrote {path}", file=sys.stderr)

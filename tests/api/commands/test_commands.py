@@ -94,14 +94,17 @@ async def test_recorded_traffic_is_a_trace_that_shows_shared_prefixes(
     await router.stop()
     short, long, salted = read_trace(file)
     assert (short.input_length, short.output_length, len(short.hash_ids)) == (1102, 5, 3)
+    assert short.session_id == long.session_id != salted.session_id
     assert short.hash_ids[:2] == long.hash_ids[:2]
     assert short.hash_ids[2] != long.hash_ids[2]
     assert not set(salted.hash_ids) & set(short.hash_ids)
-    assert set(re.findall(r"[a-z_]+", file.read_text())) == {
+    assert set(re.findall(r"[a-z_]+", re.sub(r'"[0-9a-f]{8}-\d+"', "", file.read_text()))) == {
         "timestamp",
         "input_length",
         "output_length",
         "hash_ids",
+        "session_id",
+        "delay",
     }
 
 

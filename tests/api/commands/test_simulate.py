@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from api.commands.charts import bar_chart, line_chart
 from api.commands.simulate.command import simulate
-from tests.router.simulation.traces import chats
+from tests.router.simulation.traces import agents, chats
 
 LINES = [msgspec.json.encode(request).decode() for request in chats(60)]
 TEXT = "\n".join(LINES) + "\n"
@@ -44,7 +44,10 @@ def test_json_has_the_chosen_policies_and_progress_stays_out_of_it(trace):
     assert list(figures) == ["pooled_hit_rate", "policies"]
     assert list(figures["policies"]) == ["sglang", "balanced"]
     ours = figures["policies"]["balanced"]
-    assert " ".join(ours) == "hit_rate ttft_mean_s ttft_p50_s ttft_p99_s tpot_mean_s rejected"
+    assert " ".join(ours) == (
+        "hit_rate ttft_mean_s ttft_p50_s ttft_p99_s tpot_mean_s rejected "
+        "turns_a_second ttft_max_s slowdown"
+    )
     assert 0 < ours["hit_rate"] <= figures["pooled_hit_rate"] < 1
     assert "Simulating balanced" in result.stderr
 
@@ -127,6 +130,10 @@ def test_a_bad_trace_is_refused_with_its_cause(trace, content, message):
         (["--policy", ","], "is no policy"),
         (["--rate", "0"], "--rate"),
         (["--rate", "nan"], "--rate"),
+        (["--users", "0"], "--users takes numbers"),
+        (["--users", "many"], "--users takes numbers"),
+        (["--users", "4", "--rate", "2"], "not both"),
+        (["--users", "4"], "has a session_id"),
         (["--workers", "0"], "--workers"),
         (["--hardware", "1b"], "--hardware"),
         (["--report", "missing/report.html"], "there is no folder missing"),
@@ -184,3 +191,43 @@ def test_a_log_scale_spaces_equal_ratios_equally():
     low, middle, high = (float(point.split(",")[1]) for point in points)
     assert low - middle == pytest.approx(middle - high)
     assert low > high
+
+
+@pytest.fixture
+def sessions(tmp_path):
+    path = tmp_path / "sessions.jsonl"
+    lines = msgspec.json.Encoder().encode_lines(agents(12, 5))
+    path.write_bytes(lines.replace(b'"timestamp":null,', b""))
+    return path
+
+
+def test_each_count_of_users_is_a_run_of_its_own(sessions, tmp_path):
+    options = ("--seconds", "60", "--policy", "balanced", "--json")
+    report = tmp_path / "report.html"
+    few, many = json.loads(run(sessions, "--users", "2, 8", *options, "--report", report).stdout)[
+        "runs"
+    ]
+    assert (few["users"], many["users"]) == (2, 8)
+    rates = [figures["policies"]["balanced"]["turns_a_second"] for figures in (few, many)]
+    assert 0 < 2 * rates[0] < rates[1]
+    assert json.loads(run(sessions, "--users", "8", *options).stdout) == many
+    assert "Turns a second" in report.read_text()
+
+
+def test_sessions_without_times_ask_for_users(sessions):
+    result = run(sessions)
+    assert (result.exit_code, "--users N" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("line", "warning"),
+    [
+        ({"input_length": 90}, "20 of 20 prompts are shorter than the simulator's blocks"),
+        ({"input_length": 900, "estimated": True}, "20 of 20 prompts are estimates"),
+    ],
+)
+def test_a_trace_that_would_mislead_gets_a_warning(trace, line, warning):
+    assert "Warning" not in run(trace, *QUICK).stderr
+    line = json.dumps({"timestamp": 0, "output_length": 1, "hash_ids": [1]} | line)
+    trace.write_text(f"{line}\n" * 20)
+    assert warning in run(trace, *QUICK).stderr

@@ -34,3 +34,16 @@ def chats(count=600, open_chats=60):
         requests.append(TraceRequest(at, length, output, blocks))
         histories[chat] = (length + output, blocks)
     return requests
+
+
+def agents(sessions=40, turns=25, first=20_000, growth=1500, output=100, pause=5.0):
+    """Each session resends a growing prompt. All begin with one system prompt of two blocks."""
+    rng, ids, requests = random.Random(1), itertools.count(100), []
+    for session in range(sessions):
+        length, blocks = round(first * rng.uniform(0.7, 1.3)), [0, 1]
+        for _ in range(turns):
+            blocks = [*blocks, *itertools.islice(ids, length // TRACE_BLOCK - len(blocks))]
+            delay = 1000 * pause * rng.lognormvariate(-0.3, 0.8)
+            requests.append(TraceRequest(None, length, output, blocks, session, delay))
+            length += rng.randint(0, 2 * growth)
+    return requests

@@ -66,6 +66,7 @@ class Proxy:
         record = call.record
         with while_client_stays(call):
             request = await self._parse(api, call)
+            call.keep_only(request.memory_bytes)
             record.on_parsed(request.question, time.monotonic())
             # The router's own keys stay here. Any other may be the engine's, and goes on.
             has_our_key = bool(self._access.keys_held(call.scope))
@@ -103,7 +104,7 @@ class Proxy:
     async def _parse(self, api: Api, call: Call) -> ParsedRequest:
         tenant = self._access.tenant_of(call.scope, from_gateway=GATEWAY_RELAY in call.scope)
         if api.reads_as != "form":
-            return await self._parser.parse(api, call.utf8, tenant)
+            return await self._parser.parse(api, call.utf8, tenant, call.charge)
         content_type = (header(call.scope, b"content-type") or b"").decode("latin-1")
         return self._parser.parse_form(api, call.body, content_type, tenant)
 

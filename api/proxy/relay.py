@@ -78,16 +78,22 @@ class Relay:
             )
         if decision.prefill is None:
             return await self._relay(decision, self._call.body)
-        body = handshake.prefill_body(self._call.utf8)
-        with await self._post(decision.prefill, body) as response:
+        # Each leg's body is a copy of the client's, and lives only until that leg is answered.
+        self._call.keep_only(self._tracker.request.memory_bytes + len(self._call.utf8))
+        with await self._post(
+            decision.prefill, handshake.prefill_body(self._call.utf8)
+        ) as response:
             reply = await self._read_whole(response, decision.prefill.target.worker)
         if reply.status >= 300:
             return await self.send_whole(reply)
         self._tracker.on_prefill_reply(reply.body, time.monotonic())
-        handed_over = handshake.decode_body(self._call.utf8, reply.body)
+        return await self._relay(decision, self._body_for_decoder(reply.body))
+
+    def _body_for_decoder(self, prefill_reply: bytes) -> bytes:
+        handed_over = handshake.decode_body(self._call.utf8, prefill_reply)
         if handed_over is None:
             self._tracker.on_no_handover(time.monotonic())
-        return await self._relay(decision, handed_over or self._call.body)
+        return handed_over or self._call.body
 
     async def send_whole(self, reply: WholeReply) -> int:
         return await send_bytes(self._call.send, reply.status, reply.body, reply.headers)
@@ -135,6 +141,8 @@ class Relay:
             status = response.status
             if fault_of_status(status):
                 await self._read_whole(response, decision.target.worker)
+            del body  # The client is about to get this reply, so there will be no retry.
+            self._call.drop_body(tracker.request.memory_bytes)
             headers = self._reply_headers(response)
             if response.is_whole:
                 connection_of(self._call.scope).expect_whole_reply()

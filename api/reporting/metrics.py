@@ -160,6 +160,7 @@ class Metrics:
         self._service = service
         self._process = ProcessCollector(registry=CollectorRegistry())
         self.requests: Counter[tuple[str, int]] = Counter()
+        self.closed_connections: Counter[str] = Counter()
 
     async def page(self) -> bytes:
         """A large fleet's page takes long, so it is made in turns."""
@@ -197,6 +198,14 @@ class Metrics:
                 "refused_requests_total",
                 "Requests that the queue answered 429.",
                 queue.refused_total,
+            ),
+            ("memory_used_bytes", "In requests and reservations.", service.memory.used_bytes),
+            ("memory_budget_bytes", "The limit on those.", service.memory.limit_bytes),
+            ("memory_refusals_total", "429s for want of memory.", service.memory.refused_total),
+            (
+                "closed_connections_total{cause}",
+                "Connections that the router closed at a limit.",
+                self.closed_connections,
             ),
             ("index_blocks", "Blocks that count against the limit.", index.blocks),
             ("index_max_blocks", "The block limit.", index.max_blocks),

@@ -15,6 +15,7 @@ from api.reporting.requests import request_view, tenant_views
 from api.reporting.views import prefix_view
 from api.routes.workers import worker_views
 from router.core.errors import Unavailable
+from router.fleet.fleet import Fleet
 from router.service.problems import router_problems
 from router.service.service import Service
 from router.telemetry.history import HISTORY_STEP_SECONDS
@@ -24,7 +25,7 @@ _LISTED_REQUESTS = 8
 _FOUND_REQUESTS = 50
 
 
-def probe_routes(is_ready: Callable[[], bool], metrics: Metrics) -> Routes:
+def probe_routes(is_ready: Callable[[], bool], fleet: Fleet, metrics: Metrics) -> Routes:
     routes = Routes("none", tags=["Operations"])
 
     @routes.head("/healthz", include_in_schema=False)
@@ -38,6 +39,16 @@ def probe_routes(is_ready: Callable[[], bool], metrics: Metrics) -> Routes:
         """200 once stored state is restored and caught up, or `startup_seconds` have passed."""
         if not is_ready():
             raise Unavailable("starting", "Still restoring and catching up. Ask again shortly.")
+        return {"status": "ready"}
+
+    @routes.head("/readyz/workers", include_in_schema=False)
+    @routes.get("/readyz/workers")
+    async def worker_readiness(model: str | None = None) -> dict[str, str]:
+        """Like `/readyz`, but also 503 while no worker can serve, or none can serve `model`."""
+        await readiness()
+        names = [name for name in fleet.names if model in (None, name)]
+        if not any(fleet.model(name).servers for name in names):
+            raise Unavailable("no_worker", "No worker can serve. `kvrouter status` shows why.")
         return {"status": "ready"}
 
     @routes.get("/metrics", response_class=Response)

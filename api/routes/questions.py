@@ -162,6 +162,7 @@ class Questions:
 
     async def route(self, call: Call) -> int:
         asked, question = await self._read(call, "route")
+        call.drop_body(2 * len(question.prompt.tokens))
         call.record.on_parsed(question, time.monotonic())
         return await send_bytes(call.send, 200, self._answer(asked, question, call.record))
 
@@ -229,7 +230,7 @@ class Questions:
         return self._parser.identify(asked.model, asked.cache_salt, asked.lora_name, media)
 
     async def _read(self, call: Call, route: str) -> tuple[RouteQuestion, Question]:
-        body = await decode_body(call.utf8, b"token_ids")
+        body = await decode_body(call.utf8, b"token_ids", charge=call.charge)
         try:
             asked = msgspec.convert(body.fields, RouteQuestion)
         except DECODE_ERRORS as error:

@@ -30,6 +30,7 @@ def create_app(service: Service, access: Access, upstream: Upstream) -> Applicat
         version=VERSION,
         description="Sends each LLM request to the worker that will answer it soonest.",
     )
+    app.closed_connections = metrics.closed_connections
     fleet = service.fleet
     questions = Questions(
         fleet, service.parser, service.prompts, service.scheduler, service.recorder, access
@@ -45,7 +46,7 @@ def create_app(service: Service, access: Access, upstream: Upstream) -> Applicat
         event_routes(service.registry, service.push),
         prefix_routes(fleet, service.catalog, service.warmer, service.prompts, service.records),
         *DynamoIndexer(fleet, service.registry, service.records, service.prompts).routes(),
-        probe_routes(lambda: service.ready, metrics),
+        probe_routes(lambda: service.ready, fleet, metrics),
         overview_routes(service, lambda: not access.is_open),
         dashboard_routes(),
     )

@@ -3,7 +3,7 @@
 import io
 import math
 import time
-from types import TracebackType
+from typing import NoReturn
 
 from router.core.errors import Overloaded, TooLarge
 
@@ -30,25 +30,32 @@ class MemoryBudget:
         """Raise unless a request that has `already` bytes counted may take `more`."""
         size = already + more
         limit = self.limit_bytes if size <= _SMALL_BYTES else self._limit_for_large
-        if self.used_bytes + more <= limit:
-            return
         if size > limit:
             raise TooLarge(
                 "body_too_large",
                 f"This request needs {size} bytes of memory, and one may take {limit}. "
                 "Give the router more memory, or raise memory_budget_bytes.",
             )
+        if self.used_bytes + more > limit:
+            self._refuse()
+
+    def check_room_to_reserve(self) -> None:
+        """Reservations can last for minutes, so they too leave the last eighth free."""
+        if self.used_bytes >= self._limit_for_large:
+            self._refuse()
+
+    def _refuse(self) -> NoReturn:
         self.refused_total += 1
         self.refused_at = time.monotonic()
         raise Overloaded(
             "memory_full",
-            f"Other requests fill the router's memory budget of {self.limit_bytes} bytes. "
-            "Retry later, or give the router more memory or more replicas.",
+            f"Other requests and reservations fill the router's memory budget "
+            f"of {self.limit_bytes} bytes. Retry later, or add memory or replicas.",
         )
 
 
 class MemoryCharge:
-    """One request's part of the budget. Leaving its `with` block gives all of it back."""
+    """One request's part of the budget. Its owner must call `release`."""
 
     __slots__ = ("_budget", "size_bytes")
 
@@ -71,12 +78,6 @@ class MemoryCharge:
         self.size_bytes = size_bytes
 
     def release(self) -> None:
-        self.settle(0)
-
-    def __enter__(self) -> "MemoryCharge":
-        return self
-
-    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
         self.settle(0)
 
 

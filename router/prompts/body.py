@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from indexer.keys.prompt import Media, Prompt
 from router.core.errors import BadInput
+from router.core.memory import MemoryCharge
 from router.fleet.fleet import Fleet
 from router.fleet.model import Model
 from router.fleet.worker import Worker
@@ -42,6 +43,11 @@ class ParsedRequest:
     def tenant(self) -> Tenant:
         return self.question.tenant
 
+    @property
+    def memory_bytes(self) -> int:
+        """Its tokens, and about as much again for their block keys."""
+        return 2 * len(self.question.prompt.tokens)
+
 
 class Asked(NamedTuple):
     """What a question says about a body, beyond what an engine would read in it."""
@@ -68,10 +74,12 @@ class BodyParser:
         self._homes = homes
         self._conversations = conversations
 
-    async def parse(self, api: Api, utf8: bytes, tenant: Tenant) -> ParsedRequest:
+    async def parse(
+        self, api: Api, utf8: bytes, tenant: Tenant, charge: MemoryCharge
+    ) -> ParsedRequest:
         """Read a request that will be forwarded, and so needs a worker with a URL."""
         token_fields = (b"prompt",) if api is COMPLETIONS else ()
-        body = await decode_body(utf8, *token_fields)
+        body = await decode_body(utf8, *token_fields, charge=charge)
         request = await self.read(api, body, Asked(api.name, tenant=tenant))
         request.question.needs_url = True
         return request
@@ -84,9 +92,9 @@ class BodyParser:
         )
         return ParsedRequest(api, question, is_comparable=False)
 
-    async def model_of(self, utf8: bytes) -> Model:
+    async def model_of(self, utf8: bytes, charge: MemoryCharge | None = None) -> Model:
         """For a request that is forwarded by its model alone."""
-        body = await decode_body(utf8, b"tokens")
+        body = await decode_body(utf8, b"tokens", charge=charge)
         return self.identify(body.fields.get("model"), None, None, ())[0]
 
     async def read(self, api: Api, body: DecodedBody, asked: Asked) -> ParsedRequest:

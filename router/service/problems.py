@@ -7,6 +7,7 @@ from router.service.service import Service
 from router.telemetry.problems import Problem
 
 _MOST_OF_A_KIND = 10
+_MEMORY_NOTICE_SECONDS = 60.0
 
 
 def router_problems(service: Service) -> Iterator[Problem]:
@@ -25,6 +26,12 @@ def router_problems(service: Service) -> Iterator[Problem]:
             "redis_full",
             "Redis has reached its maxmemory. Pushed batches get 503 until old ones are trimmed, "
             "and snapshots may not be saved. If it lasts or recurs, raise maxmemory.",
+        )
+    if time.monotonic() - service.memory.refused_at < _MEMORY_NOTICE_SECONDS:
+        yield Problem(
+            "memory_full",
+            f"Requests got 429 because the memory budget of {service.memory.limit_bytes >> 20} MiB "
+            "was full. Add memory or replicas, or release reservations sooner.",
         )
     if service.folder and service.folder.error:
         yield Problem("state_dir_failed", f"State cannot be saved in {service.folder.error}.")

@@ -162,11 +162,14 @@ def status(
     admin_key: Annotated[
         str | None, typer.Option(envvar="KVROUTER_ADMIN_KEY", help="Its admin key.")
     ] = None,
+    ca_cert: Annotated[
+        Path | None, typer.Option(help="The PEM file of its certificate's authority, for HTTPS.")
+    ] = None,
 ) -> None:
     """Print a running router's workers and problems."""
     from api.commands.status import print_status
 
-    _run(lambda: print_status(url, admin_key))
+    _run(lambda: print_status(url, admin_key, ca_cert))
 
 
 app.command()(simulate)

@@ -1,5 +1,7 @@
 """`kvrouter status`."""
 
+import ssl
+from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -23,7 +25,7 @@ def plain(text: object, style: str = "") -> Text:
     return Text(shown, style)
 
 
-async def print_status(url: str, admin_key: str | None) -> bool:
+async def print_status(url: str, admin_key: str | None, ca_cert: Path | None = None) -> bool:
     try:
         url = normal_url(url)
     except ValueError as error:
@@ -32,9 +34,14 @@ async def print_status(url: str, admin_key: str | None) -> bool:
         admin_key = header_safe(admin_key)
     except ValueError as error:
         raise CannotStart(f"--admin-key: {error}.") from None
+    try:
+        tls = ssl.create_default_context(cafile=ca_cert)
+    except OSError as error:
+        cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise CannotStart(f"--ca-cert {ca_cert} cannot be read: {cause}.") from None
     console = Console(highlight=False)
     try:
-        async with aiohttp.ClientSession() as http:
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=tls)) as http:
             data = msgspec.json.decode(
                 await WorkerClient(http, url, admin_key).call("/dashboard/data")
             )
@@ -50,6 +57,11 @@ def _explain(url: str, error: Exception) -> str:
         return f"{url} wants its admin key. Give --admin-key, or start the router with one."
     if isinstance(error, CallFailed) and error.status is None:
         cause = str(error).partition(": ")[2]
+        if isinstance(error.__context__, aiohttp.ClientConnectorCertificateError):
+            why = getattr(error.__context__.certificate_error, "verify_message", cause)
+            return f"{url} is not trusted: {why}. Give --ca-cert, and a name in its certificate."
+        if url.startswith("http://") and "refused" not in cause:
+            cause += "; if it has --tls-cert, use https://"
         return f"No router answers at {url}: {cause}. Start one, or give --url."
     return f"{url} is not a kvrouter. Give the router's address with --url."
 

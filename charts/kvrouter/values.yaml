@@ -115,6 +115,10 @@ listen:
   host: 0.0.0.0
   port: 8080
 
+tls:
+  # A Secret with tls.crt and tls.key, to serve HTTPS in place of HTTP. Renewals need no restart.
+  existingSecret: ""
+
 service:
   type: ClusterIP
   port: 8080
@@ -182,6 +186,8 @@ networkPolicy:
 monitoring:
   # These two need the Prometheus Operator. `labels` are those that your Prometheus selects by.
   serviceMonitor:
+    # Used with tls.existingSecret. Pods are scraped by address, so by default nothing is verified.
+    tlsConfig: {}
     enabled: false
     interval: 15s
     labels: {}

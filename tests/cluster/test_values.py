@@ -53,6 +53,7 @@ def test_the_chart_lints_with_its_example():
         ({"picker": PICKER, "discovery": {"pool": "own"}}, "only one of picker.pool"),
         ({"picker": PICKER, "discovery": {"podSelector": "a=b"}}, "Drop discovery.podSelector"),
         ({"picker": PICKER, "discovery": {"namespace": "gpu"}}, "share a namespace"),
+        ({"config": {"tls_cert": "/x"}}, "Set tls.existingSecret"),
         ({"replicas": 1}, "replicas"),
         ({"listen": {"port": 99999}}, "listen.port"),
         ({"serviceAccount": {"create": False}}, "needs serviceAccount.name"),
@@ -159,3 +160,17 @@ def test_the_schema_knows_the_routers_settings_and_a_workers_fields():
     settings = {name for name in Settings.model_fields if not re.match(set_elsewhere, name)}
     assert schema["config"]["properties"].keys() == settings
     assert schema["workers"]["items"]["properties"].keys() == WorkerSpec.model_fields.keys()
+
+
+def test_with_a_certificate_everything_that_calls_the_router_uses_https():
+    monitoring = {"serviceMonitor": {"enabled": True}}
+    objects = render({"tls": {"existingSecret": "cert"}, "monitoring": monitoring})
+    pod = pod_of(objects)["spec"]
+    (router,) = pod["containers"]
+    assert "--tls-cert=/etc/kvrouter-tls/tls.crt" in router["args"]
+    assert {"name": "tls", "secret": {"secretName": "cert"}} in pod["volumes"]
+    assert "/etc/kvrouter-tls" in [mount["mountPath"] for mount in router["volumeMounts"]]
+    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        assert router[probe]["httpGet"]["scheme"] == "HTTPS"
+    assert only(objects, "ServiceMonitor")["spec"]["endpoints"][0]["scheme"] == "https"
+    assert only(objects, "Pod")["spec"]["containers"][0]["env"][0]["value"].startswith("https://")

@@ -2,9 +2,17 @@
 
 import json
 import os
+import ssl
 import sys
 import time
 import urllib.request
+
+tls = None
+if certificate := os.environ.get("ROUTER_CERTIFICATE"):
+    # The certificate itself is trusted, as it need not name the Service.
+    tls = ssl.create_default_context(cadata=certificate)
+    tls.check_hostname = False
+    tls.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN
 
 
 def get(path: str) -> bytes:
@@ -12,7 +20,7 @@ def get(path: str) -> bytes:
     headers = {"Authorization": "Bearer " + os.environ["ADMIN_KEY"].strip()}
     try:
         with urllib.request.urlopen(
-            urllib.request.Request(url, None, headers), timeout=10
+            urllib.request.Request(url, None, headers), timeout=10, context=tls
         ) as reply:
             return bytes(reply.read())
     except OSError as error:

@@ -38,6 +38,7 @@
 {{- $elsewhere := dict
   "admin_key" "keys.admin" "api_key" "keys.api" "ingest_key" "keys.ingest" "worker_key" "keys.worker"
   "tenants" "tenants.list" "tenants_file" "tenants.existingSecret"
+  "tls_cert" "tls.existingSecret" "tls_key" "tls.existingSecret"
   "redis_url" "redis.url" "workers" "workers" "host" "listen.host" "port" "listen.port"
   "drain_seconds" "shutdown.drainSeconds" "discover_pods" "discovery.podSelector"
   "discover_namespace" "discovery.namespace" "discover_port" "discovery.port"

@@ -105,3 +105,7 @@ labels:
 {{- range $name, $value := .Values.config }}{{ $_ := set $config $name $value }}{{ end -}}
 {{- toYaml $config -}}
 {{- end }}
+
+{{- define "kvrouter.scheme" -}}
+{{ if (.Values.tls).existingSecret }}https{{ else }}http{{ end }}
+{{- end }}

@@ -2,6 +2,8 @@
 {{- $name := include "kvrouter.fullname" . -}}
 {{- $picker := include "kvrouter.picker" . | fromYaml -}}
 {{- $tenantsSecret := (.Values.tenants).existingSecret | default (ternary "" $name (empty (.Values.tenants).list)) -}}
+{{- $tlsSecret := (.Values.tls).existingSecret -}}
+{{- $scheme := include "kvrouter.scheme" . | upper -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -47,6 +49,10 @@ spec:
             - --config=/etc/kvrouter/config.yaml
             - {{ print "--host=" .Values.listen.host | quote }}
             - --port={{ .Values.listen.port | int }}
+            {{- if $tlsSecret }}
+            - --tls-cert=/etc/kvrouter-tls/tls.crt
+            - --tls-key=/etc/kvrouter-tls/tls.key
+            {{- end }}
             {{- if $tenantsSecret }}
             - --tenants-file=/etc/kvrouter-tenants/tenants.yaml
             {{- end }}
@@ -82,18 +88,18 @@ spec:
             - {name: picker-health, containerPort: {{ int $picker.healthPort }}}
             {{- end }}
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 90
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /readyz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 3
             timeoutSeconds: 3
             failureThreshold: 3
           # Patient, because a restart ends every stream and empties the index.
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
@@ -113,6 +119,9 @@ spec:
             {{- /* The kubelet would never update a file that is mounted with subPath. */}}
             - {name: tenants, mountPath: /etc/kvrouter-tenants, readOnly: true}
             {{- end }}
+            {{- if $tlsSecret }}
+            - {name: tls, mountPath: /etc/kvrouter-tls, readOnly: true}
+            {{- end }}
             - {name: tokenizers, mountPath: /var/cache/kvrouter}
             - {name: tmp, mountPath: /tmp}
             {{- with .Values.extraVolumeMounts }}
@@ -126,6 +135,10 @@ spec:
           secret:
             secretName: {{ $tenantsSecret | quote }}
             items: [{key: tenants.yaml, path: tenants.yaml}]
+        {{- end }}
+        {{- if $tlsSecret }}
+        - name: tls
+          secret: {secretName: {{ $tlsSecret | quote }}}
         {{- end }}
         - name: tokenizers
           emptyDir: {sizeLimit: {{ .Values.tokenizerCache.sizeLimit | quote }}}

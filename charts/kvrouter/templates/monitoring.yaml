@@ -14,7 +14,13 @@ spec:
     matchLabels:
       {{- include "kvrouter.selector" (list . "router") | nindent 6 }}
   endpoints:
-    - {port: http, path: /metrics, interval: {{ $monitoring.serviceMonitor.interval }}}
+    - port: http
+      path: /metrics
+      interval: {{ $monitoring.serviceMonitor.interval }}
+      {{- if (.Values.tls).existingSecret }}
+      scheme: https
+      tlsConfig: {{ $monitoring.serviceMonitor.tlsConfig | default (dict "insecureSkipVerify" true) | toJson }}
+      {{- end }}
 {{- end }}
 {{- if $monitoring.rules.enabled }}
 {{- $scope := printf "namespace=%q, job=%q" .Release.Namespace $name }}

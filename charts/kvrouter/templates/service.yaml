@@ -11,4 +11,4 @@ spec:
   selector:
     {{- include "kvrouter.selector" (list . "router") | nindent 4 }}
   ports:
-    - {name: http, port: {{ .Values.service.port | int }}, targetPort: http}
+    - {name: http, port: {{ .Values.service.port | int }}, targetPort: http{{ if (.Values.tls).existingSecret }}, appProtocol: https{{ end }}}

@@ -25,12 +25,17 @@ spec:
           {{- .Files.Get "files/check.py" | trim | nindent 10 }}
       env:
         - name: ROUTER_URL
-          value: http://{{ include "kvrouter.fullname" . }}:{{ .Values.service.port | int }}
+          value: {{ include "kvrouter.scheme" . }}://{{ include "kvrouter.fullname" . }}:{{ .Values.service.port | int }}
         - name: EXPECT_WORKERS
           value: {{ include "kvrouter.hasWorkers" . | quote }}
         - name: ADMIN_KEY
           valueFrom:
             secretKeyRef: {name: {{ include "kvrouter.keysSecret" . | quote }}, key: admin-key}
+        {{- with (.Values.tls).existingSecret }}
+        - name: ROUTER_CERTIFICATE
+          valueFrom:
+            secretKeyRef: {name: {{ . | quote }}, key: tls.crt}
+        {{- end }}
       resources:
         requests: {cpu: 10m, memory: 32Mi}
         limits: {memory: 128Mi}

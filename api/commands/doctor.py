@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Literal, NamedTuple
 
 from pydantic import ValidationError
@@ -15,13 +15,14 @@ from indexer.keys.prompt import Prompt
 from router.config.options import RouterOptions
 from router.core.errors import CannotStart, explained
 from router.fleet.client import CallFailed, WorkerClient
+from router.fleet.engines import VLLM
 from router.fleet.worker import Worker
 from router.prompts.library import could_be_tokenizer
 from router.prompts.request import Identity
 from router.prompts.text import Json, Text
 from router.scheduling.usage import Usage, UsageReader
 from router.service.service import Service
-from router.telemetry.problems import problems_of
+from router.telemetry.problems import problems_of, why_unconnected
 
 _WAIT_SECONDS = 5.0
 _LOAD_SECONDS = 30.0
@@ -100,12 +101,17 @@ class _Examination:
         prompt, finding = await self._tokens(worker.model, body)
         yield finding
         await _until(lambda: all(f.subscriber.connected for f in worker.followers), _WAIT_SECONDS)
+        for finding in self._ranks():
+            yield finding
+        for finding in self._limits():
+            yield finding
         try:
             first = await self._send(worker.client, body)
             if prompt.exact and first.prompt_tokens not in (None, prompt.length):
                 counts = f"the engine counted {first.prompt_tokens}, and we {prompt.length}"
                 yield Finding("FAIL", "tokens", f"{counts}. Set --tokenizer to the engine's own.")
-            yield await self._events(prompt)
+            if worker.caches_prefixes:
+                yield await self._events(prompt)
             predicted = self._predicted(prompt)
             yield self._hit(predicted, await self._send(worker.client, body))
         except CallFailed as error:
@@ -114,6 +120,40 @@ class _Examination:
 
     def _problem(self, code: str) -> str | None:
         return dict(problems_of(self._worker, time.monotonic())).get(code)
+
+    def _ranks(self) -> Iterator[Finding]:
+        worker = self._worker
+        targets = worker.targets
+        if len(targets) == 1 and not targets[0].rank:
+            return
+        if refused := self._problem("rank_refused"):
+            yield Finding("FAIL", "ranks", refused)
+        elif unconnected := why_unconnected(worker):
+            yield Finding("FAIL", "ranks", unconnected)
+        else:
+            events = ", ".join(str(target.rank) for target in targets)
+            headers = ", ".join(str(target.header_rank) for target in targets)
+            yield Finding("ok", "ranks", f"{events} in events are {headers} in requests")
+        if len(targets) > 1 and (apis := worker.engine.ignores_rank_on):
+            what = f"it picks the rank itself for {' and '.join(apis)}, so those can miss the cache"
+            yield Finding("note", "ranks", f"{what}. A server for each rank avoids that.")
+
+    def _limits(self) -> Iterator[Finding]:
+        worker = self._worker
+        if worker.engine is VLLM and worker.gauges.running and worker.gauges.started_at is None:
+            yield Finding(
+                "note",
+                "restarts",
+                "its metrics have no process_start_time_seconds, as with several API servers, so "
+                "only its event sockets show a restart. Give it a replay_endpoint.",
+            )
+        if worker.engine.prefixes_adapters and worker.adapters:
+            yield Finding(
+                "note",
+                "adapters",
+                f"ask for one as {next(iter(worker.adapter_names))}. "
+                "SGLang 1.0.1's Responses API runs the base model whatever the name.",
+            )
 
     async def _tokens(self, name: str, body: Json) -> tuple[Prompt, Finding]:
         service, worker = self._service, self._worker
@@ -175,7 +215,7 @@ class _Examination:
                 )
             return Finding("ok", "events", detail)
         if not follower.subscriber.connected:
-            return Finding("FAIL", "events", f"nothing answers at {follower.source.events}. {fix}")
+            return Finding("FAIL", "events", f"none arrive. {why_unconnected(worker)} {fix}")
         if not target.stream.batches:
             return Finding("FAIL", "events", f"none came from {follower.source.events}. {fix}")
         return Finding(

@@ -3,7 +3,7 @@
 from starlette.types import Scope
 
 from api.http.asgi import Headers
-from router.fleet.worker import Worker
+from router.fleet.worker import RANK_HEADER, Worker
 from router.policy.decision import Decision
 
 _HOP_BY_HOP = frozenset(
@@ -66,8 +66,8 @@ def with_key(forwarded: dict[str, str], worker: Worker) -> dict[str, str]:
 
 def for_worker(forwarded: dict[str, str], decision: Decision) -> dict[str, str]:
     headers = with_key(forwarded, decision.target.worker)
-    if decision.pins_rank:
-        headers["x-data-parallel-rank"] = str(decision.target.rank)
+    if rank := decision.rank_header:
+        headers[RANK_HEADER] = rank
     return headers
 
 

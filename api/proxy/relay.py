@@ -17,6 +17,7 @@ from router.fleet.worker import Worker
 from router.policy.decision import Decision
 from router.scheduling.clock import WorkerLost, while_worker_lives
 from router.scheduling.faults import Fault, fault_of_error, fault_of_status
+from router.scheduling.misrouting import REFUSALS
 from router.scheduling.tracker import RequestTracker
 
 log = logging.getLogger(__name__)
@@ -83,7 +84,7 @@ class Relay:
         with await self._post(
             decision.prefill, handshake.prefill_body(self._call.utf8)
         ) as response:
-            reply = await self._read_whole(response, decision.prefill.target.worker)
+            reply = await self._read_whole(response, decision.prefill)
         if reply.status >= 300:
             return await self.send_whole(reply)
         self._tracker.on_prefill_reply(reply.body, time.monotonic())
@@ -121,15 +122,19 @@ class Relay:
         decision = self._tracker.assignment.decision
         return for_client(response.headers, decision, self._headers["x-request-id"])
 
-    async def _read_whole(self, response: Reply, worker: Worker) -> WholeReply:
-        """Raises `AttemptFailed`, with the reply, if its status is a failure."""
+    async def _read_whole(self, response: Reply, leg: Decision) -> WholeReply:
+        """Raises `AttemptFailed`, with the reply, if it is not one for the client."""
+        worker = leg.target.worker
         try:
             body = await response.read(_LARGEST_KEPT_REPLY_BYTES)
         except OSError as error:
             raise AttemptFailed(worker, _why(error), Fault.FAILED) from None
         headers = [pair for pair in self._reply_headers(response) if pair[0] != b"content-length"]
         reply = WholeReply(response.status, headers, body)
-        if fault := fault_of_status(response.status):
+        fault = fault_of_status(reply.status)
+        if reply.status in REFUSALS:
+            fault = self._tracker.fault_of_refusal(leg, reply.status, body)
+        if fault:
             raise AttemptFailed(worker, f"it answered {response.status}", fault, reply)
         return reply
 
@@ -139,8 +144,10 @@ class Relay:
         # Leaving this block early closes the connection, which is what stops the engine.
         with await self._post(decision, body) as response:
             status = response.status
-            if fault_of_status(status):
-                await self._read_whole(response, decision.target.worker)
+            if status in REFUSALS or fault_of_status(status):
+                refusal = await self._read_whole(response, decision)
+                tracker.on_status(status)
+                return await self.send_whole(refusal)
             del body  # The client is about to get this reply, so there will be no retry.
             self._call.drop_body(tracker.request.memory_bytes)
             headers = self._reply_headers(response)

@@ -19,6 +19,7 @@ from router.core.errors import BadInput
 from router.fleet.fleet import Fleet
 from router.fleet.model import Model
 from router.policy.decision import Decision, Question
+from router.prompts.adapters import routing_name
 from router.prompts.apis import QUESTION_APIS, Api, api_told_from
 from router.prompts.body import Asked, BodyParser, confirm_in_pools
 from router.prompts.fields import DecodedBody, bad_json, decode_body
@@ -167,12 +168,14 @@ class Questions:
         return await send_bytes(call.send, 200, self._answer(asked, question, call.record))
 
     def route_at_once(self, scope: Scope, body: bytes) -> bytes | None:
-        """Answer a question with `token_ids`, unless a pool must be asked first."""
+        """Answer a question with `token_ids`, unless a pool or a worker must be asked first."""
         body, tokens = cut_tokens(body, b"token_ids")
         if tokens is None:
             return None
         asked = _questions.decode(body)
         self._check(scope, asked, tokens)
+        if not self._fleet.serves(asked.model):
+            return None
         model, identity = self._identify(asked)
         if model.pools:
             return None
@@ -240,6 +243,7 @@ class Questions:
             extras = Asked(route, asked.lora_name, _media_of(asked), is_traffic=not asked.explain)
             request = await self._parser.read(_api_of(asked, body), body, extras)
             return asked, request.question
+        await routing_name(self._fleet, asked.model)
         model, identity = self._identify(asked)
         if asked.block_hashes is not None:
             prompt = self._of_hashes(asked, asked.block_hashes, model)
@@ -300,7 +304,7 @@ def _answer_of(decision: Decision) -> RouteAnswer:
     answer = RouteAnswer(
         target.worker.id,
         target.worker.spec.url,
-        target.rank,
+        target.header_rank,
         decision.context.prompt.length,
         (leg or decision).overlap_tokens,
         decision.reason,
@@ -308,7 +312,7 @@ def _answer_of(decision: Decision) -> RouteAnswer:
     )
     if leg:
         answer.prefill, answer.prefill_url = leg.target.worker.id, leg.target.worker.spec.url
-        answer.prefill_dp_rank = leg.target.rank
+        answer.prefill_dp_rank = leg.target.header_rank
     return answer
 
 

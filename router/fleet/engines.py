@@ -19,6 +19,11 @@ class EngineProfile:
     clear_drops_every_tier: bool = False
     decodes_alone: bool = True
     """Whether a decode worker can serve a request that no prefill worker takes part in."""
+    prefixes_adapters: bool = False
+    """Whether a request must name an adapter as BASE:ADAPTER."""
+    ignores_rank_on: tuple[str, ...] = ()
+    """The APIs on which it picks a data-parallel rank itself, whatever the header says."""
+    caching_fix: str = "Start vLLM with --enable-prefix-caching."
     health_generates: bool = False
     """Whether /health runs the model, and so should be asked seldom."""
     ready_route: str | None = None
@@ -40,6 +45,7 @@ VLLM = EngineProfile(
         "Before vLLM 0.32, also set the worker's `events` and `replay`."
     ),
     cached_tokens_fix="Start vLLM with --enable-prompt-tokens-details.",
+    ignores_rank_on=("responses", "embeddings"),
     salted_apis=_GENERATION | {"embeddings", "pooling"},
 )
 SGLANG = EngineProfile(
@@ -52,6 +58,8 @@ SGLANG = EngineProfile(
         "Before SGLang 0.5.16, also set the worker's `events` and `replay`."
     ),
     cached_tokens_fix="Start SGLang with --enable-cache-report.",
+    prefixes_adapters=True,
+    caching_fix="Start SGLang without --disable-radix-cache.",
     clear_drops_every_tier=True,
     decodes_alone=False,
     health_generates=True,

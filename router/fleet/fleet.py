@@ -6,6 +6,7 @@ from collections.abc import Callable
 from indexer.blocks.index import Index
 from router.core.errors import NotFound, RouterError, Unavailable, quoted
 from router.fleet.model import Model
+from router.fleet.model_lists import ModelLists
 from router.fleet.spec import WorkerSpec
 from router.fleet.worker import Worker
 from router.load.traffic import Traffic
@@ -18,9 +19,11 @@ class Fleet:
         self.index = index
         self.max_ranks = max_ranks
         self.workers: dict[str, Worker] = {}
+        self.model_lists = ModelLists(self.workers)
         self.unread_sources: Callable[[], list[str]] = list
         """Names the lists of workers that have not been read yet, so that more may be there."""
         self._serving: dict[str, list[Worker]] = {}
+        self._names: dict[str, None] = {}
         self._models: dict[str, Model] = {}
         self._traffic: dict[str, Traffic] = {}
         self._layout = -1
@@ -46,8 +49,13 @@ class Fleet:
 
     @property
     def names(self) -> list[str]:
+        """The names that work in a request. An SGLang adapter's bare name is not among them."""
         self._refresh()
-        return list(self._serving)
+        return list(self._names)
+
+    def serves(self, name: str) -> bool:
+        self._refresh()
+        return name in self._serving
 
     def model(self, name: str) -> Model:
         self._refresh()
@@ -77,14 +85,17 @@ class Fleet:
         self._layout = self.index.layout
         self._models = {}
         self._serving = {}
+        self._names = {}
         for worker in self.workers.values():
-            for name in dict.fromkeys([*worker.names, *worker.adapters]):
+            working = dict.fromkeys([*worker.names, *worker.adapter_names])
+            self._names |= working
+            for name in working | dict.fromkeys(worker.adapters):
                 self._serving.setdefault(name, []).append(worker)
         self._traffic = {name: t for name, t in self._traffic.items() if name in self._serving}
 
     def _unknown(self, name: str) -> RouterError:
         """Clients retry a 503 but not a 404, so a model is not found only once all is known."""
-        known = ", ".join(list(self._serving)[:20]) or "none; add a worker first"
+        known = ", ".join(list(self._names)[:20]) or "none; add a worker first"
         silent = [w.id for w in self.workers.values() if not w.names and not w.spec.draining]
         if unheard := [*self.unread_sources(), *silent]:
             return Unavailable(

@@ -26,6 +26,10 @@ class Facts:
     capacity_tokens: int | None = None
     low_priority_first: bool = False
     """Whether SGLang was started to read `priority` as vLLM does."""
+    max_model_len: int | None = None
+    prefix_caching: bool = True
+    reports_cached_tokens: bool = True
+    """False for an SGLang whose Responses would say 0 whatever was cached."""
     parses_reasoning: bool = True
     """False for an SGLang with no reasoning parser, which drops thinking blocks from a prompt."""
     cards: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False)
@@ -65,12 +69,14 @@ class _SglangInfo(Struct):
     max_total_num_tokens: int | None = None
     schedule_low_priority_values_first: bool | None = None
     reasoning_parser: str | None = None
+    disable_radix_cache: bool | None = None
+    enable_cache_report: bool | None = None
 
 
 async def probe(client: WorkerClient, spec: WorkerSpec) -> Facts:
     facts = Facts()
     try:
-        _read_models(facts, (await client.json("/v1/models", _ModelList)).data)
+        facts = await list_models(client)
     except CallFailed as error:
         # Explicit settings stand in for a server that cannot list its models.
         if not (spec.model and error.status in (200, 404, 405)):
@@ -90,7 +96,10 @@ async def probe(client: WorkerClient, spec: WorkerSpec) -> Facts:
     return facts
 
 
-def _read_models(facts: Facts, listed: list[dict[str, Any]]) -> None:
+async def list_models(client: WorkerClient) -> Facts:
+    """Only the facts that /v1/models gives."""
+    facts = Facts()
+    listed = (await client.json("/v1/models", _ModelList)).data
     try:
         cards = msgspec.convert(listed, list[_ModelCard])
     except msgspec.ValidationError:
@@ -103,6 +112,9 @@ def _read_models(facts: Facts, listed: list[dict[str, Any]]) -> None:
         facts.tokenizer = bases[0].root or bases[0].id
         owners = (e for e in ENGINES.values() if e.owned_by and e.owned_by == bases[0].owned_by)
         facts.engine = next(owners, UNIDENTIFIED)
+        length = facts.cards[bases[0].id].get("max_model_len")
+        facts.max_model_len = length if type(length) is int and length > 0 else None
+    return facts
 
 
 async def _ask_vllm(client: WorkerClient, host: str, facts: Facts) -> bool:
@@ -120,6 +132,8 @@ async def _ask_sglang(client: WorkerClient, host: str, facts: Facts) -> bool:
     facts.tokenizer = info.tokenizer_path or info.model_path or facts.tokenizer
     facts.capacity_tokens = info.max_total_num_tokens
     facts.low_priority_first = bool(info.schedule_low_priority_values_first)
+    facts.prefix_caching = not info.disable_radix_cache
+    facts.reports_cached_tokens = info.enable_cache_report is not False
     facts.parses_reasoning = bool(info.reasoning_parser)
     events = info.kv_events
     if events and events.publisher == "zmq":

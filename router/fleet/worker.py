@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from dataclasses import dataclass
 from typing import Literal
 from urllib.parse import quote
 
@@ -21,6 +22,7 @@ from router.load.load import Load
 from router.load.speed import Speed
 
 State = Literal["starting", "warming", "ready", "draining", "sleeping", "unhealthy"]
+RANK_HEADER = "x-data-parallel-rank"
 IDENTITY_FIELDS = {"url", "model", "report_mode", "pool"}
 _HEADER_SAFE = "".join(map(chr, range(0x20, 0x7F))).replace("%", "")
 _LAYOUT_INPUTS = frozenset(["spec", "facts", "gauges", "followers", "pool", "warming"])
@@ -34,6 +36,17 @@ def identity_of(spec: WorkerSpec, created: str) -> str:
     """Changes exactly when what was indexed for the worker no longer applies."""
     fields = spec.model_dump_json(include=IDENTITY_FIELDS, exclude_defaults=True)
     return hashlib.sha256(f"{spec.name}\0{created}\0{fields}".encode()).hexdigest()[:32]
+
+
+@dataclass(slots=True)
+class RankNumbering:
+    """How a worker's server wants a rank named in a request's header."""
+
+    offset: int = 0
+    """What to take off the number under which the rank publishes its events."""
+    is_in_doubt: bool = False
+    is_refused: bool = False
+    """Whether the server takes requests only without the header."""
 
 
 class Target:
@@ -51,9 +64,15 @@ class Target:
         self.silence = Silence()
 
     @property
+    def header_rank(self) -> int:
+        """The number by which a request asks the worker's server for this rank."""
+        return max(0, self.rank - self.worker.numbering.offset)
+
+    @property
     def pin(self) -> dict[str, str]:
         """The headers that send one of the router's own calls to this rank."""
-        return {"X-data-parallel-rank": str(self.rank)} if len(self.worker.targets) > 1 else {}
+        is_pinned = len(self.worker.targets) > 1 and not self.worker.numbering.is_refused
+        return {RANK_HEADER: str(self.header_rank)} if is_pinned else {}
 
 
 class Worker:
@@ -79,6 +98,10 @@ class Worker:
         self.followers: list[Follower] = []
         self.client: WorkerClient | None = None
         self.pool: PoolMaster | None = None
+        self.numbering = RankNumbering()
+        self.unfollowed_ranks: set[int] = set()
+        """The ranks whose event socket has gone from the settings or the engine's own list."""
+        self.wants_probe = False
         self.warming = False
         self.removed = False
         self.notices: dict[str, str] = {}
@@ -134,6 +157,24 @@ class Worker:
         return self.facts.adapters if self.facts else []
 
     @property
+    def adapter_names(self) -> dict[str, str]:
+        """Each adapter, by the `model` with which a request gets it from this engine."""
+        if not self.engine.prefixes_adapters:
+            return {adapter: adapter for adapter in self.adapters}
+        return {f"{name}:{adapter}": adapter for name in self.names for adapter in self.adapters}
+
+    @property
+    def max_model_len(self) -> int | None:
+        return self.facts.max_model_len if self.facts else None
+
+    def fits(self, tokens: int) -> bool:
+        return tokens <= (self.max_model_len or tokens)
+
+    @property
+    def caches_prefixes(self) -> bool:
+        return self.gauges.prefix_caching and (self.facts is None or self.facts.prefix_caching)
+
+    @property
     def capacity_tokens(self) -> int | None:
         probed = self.facts.capacity_tokens if self.facts else None
         return self.spec.capacity_tokens or self.gauges.capacity_tokens or probed
@@ -153,13 +194,17 @@ class Worker:
 
     @property
     def targets(self) -> list[Target]:
-        """Rank 0 always has a stream, but a server may be some other rank of a larger group."""
+        """The ranks that the server has now. Streams outlast them, and rank 0 always has one."""
         streams = self.streams.by_rank
         named = {follower.source.rank for follower in self.followers}
-        is_elsewhere = (
-            0 not in named and len(streams) > 1 and bool(named) and not streams[0].batches
-        )
-        return [self.target(rank) for rank in sorted(streams) if rank or not is_elsewhere]
+        if named and self.spec.events is None:  # The engine has listed its own ranks.
+            ranks = [rank for rank in streams if rank in named]
+        else:
+            gone = {rank for rank in self.unfollowed_ranks if rank} - named
+            ranks = [rank for rank in streams if rank not in gone or streams[rank].rank.entries]
+            if named and 0 not in named and len(ranks) > 1 and not streams[0].batches:
+                ranks.remove(0)  # The server is some other rank of a larger group.
+        return [self.target(rank) for rank in sorted(ranks)]
 
     def _note_change(self) -> None:
         """Have the fleet build its models again, if this worker's part in them has changed."""

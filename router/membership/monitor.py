@@ -22,6 +22,7 @@ from router.fleet.gauges import Gauges, read_gauges
 from router.fleet.probe import probe
 from router.fleet.worker import Worker
 from router.membership.checkup import Checkup, Finding
+from router.membership.rank_check import RankCheck
 
 log = logging.getLogger(__name__)
 _CHECKS_PER_PROBE = 5  # Probes are repeated because adapters come and go.
@@ -59,6 +60,7 @@ class WorkerMonitor:
             dependencies.fallbacks,
             dependencies.options.stall_seconds,
         )
+        self._rank_check = RankCheck(worker)
         self._task = asyncio.create_task(self._run())
 
     def close(self) -> None:
@@ -68,6 +70,7 @@ class WorkerMonitor:
         for follower in self.worker.followers:
             follower.close()
         self.worker.followers = []
+        self._rank_check.close()
         self._checkup.close()
         if self.worker.client and self.worker.health.progress.open:
             self._task = asyncio.create_task(self._see_out(self.worker.client))
@@ -118,6 +121,8 @@ class WorkerMonitor:
         finding = await self._examine(client)
         if finding.metrics is not None:
             self._note_gauges(read_gauges(finding.metrics.decode(errors="replace")))
+        if not finding.error:
+            await self._rank_check.review(client, is_joining=not health.up)
         was_up = health.up
         self._checkup.judge(client, finding, time.monotonic())
         if not health.up:
@@ -136,7 +141,7 @@ class WorkerMonitor:
         in_doubt = not (worker.health.up and worker.health.passed_last_check) or not all(
             follower.subscriber.connected for follower in worker.followers
         )
-        probes = in_doubt or self._checks_since_probe >= _CHECKS_PER_PROBE
+        probes = in_doubt or worker.wants_probe or self._checks_since_probe >= _CHECKS_PER_PROBE
         finding = await self._checkup.examine(client, is_thorough=probes)
         if probes and not finding.error:
             error = await self._probe(client)
@@ -147,6 +152,7 @@ class WorkerMonitor:
 
     async def _probe(self, client: WorkerClient) -> CallFailed | None:
         self._checks_since_probe = 0
+        self.worker.wants_probe = False
         try:
             self.worker.facts = await probe(client, self.worker.spec)
         except CallFailed as error:
@@ -201,6 +207,7 @@ class WorkerMonitor:
                 kept[follower.source] = follower
                 continue
             follower.close()
+            worker.unfollowed_ranks.add(follower.source.rank or 0)
             if follower.source.events not in [source.events for source in wanted]:
                 follower.stream.restart(time.monotonic())
         followers = []

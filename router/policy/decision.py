@@ -22,6 +22,11 @@ class Question:
     """The only worker that can serve it, because it holds the previous response."""
     may_split: bool = True
     needs_url: bool = False
+    output_tokens: int = 0
+    """The most that it may generate, which must fit in the worker's context too."""
+    context_tokens: int = 0
+    """The least context that it needs, where a worker's refusal has shown that."""
+    omits_rank: bool = False
     why_unfit: Callable[[Worker], str | None] | None = None
     """Says why the front end cannot use a worker, or None if it can."""
     tenant: Tenant = DEFAULT_TENANT
@@ -50,6 +55,12 @@ class Decision:
     costs: Costs | None = None
     prefill: "Decision | None" = None
     """The prefill worker's part, where the request is split."""
+    omits_rank: bool = False
+    """Whether the worker is left to pick a rank itself, because it refuses the header."""
+
+    @property
+    def rank_header(self) -> str | None:
+        return str(self.target.header_rank) if self.pins_rank and not self.omits_rank else None
 
     @property
     def seconds(self) -> float:

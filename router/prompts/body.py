@@ -13,6 +13,7 @@ from router.fleet.model import Model
 from router.fleet.worker import Worker
 from router.policy.conversations import Conversations, Turn
 from router.policy.decision import Question
+from router.prompts.adapters import routing_name, would_run_base_model
 from router.prompts.apis import CHAT, RESPONSES, Api
 from router.prompts.apis import COMPLETIONS as COMPLETIONS
 from router.prompts.fields import DecodedBody, decode_body
@@ -82,6 +83,8 @@ class BodyParser:
         body = await decode_body(utf8, *token_fields, charge=charge)
         request = await self.read(api, body, Asked(api.name, tenant=tenant))
         request.question.needs_url = True
+        if unfit := would_run_base_model(self._fleet.model(request.question.model)):
+            request.question.exclude = unfit
         return request
 
     def parse_form(self, api: Api, body: bytes, content_type: str, tenant: Tenant) -> ParsedRequest:
@@ -99,8 +102,9 @@ class BodyParser:
 
     async def read(self, api: Api, body: DecodedBody, asked: Asked) -> ParsedRequest:
         fields = body.fields
+        name = await routing_name(self._fleet, fields.get("model"), fields.get("lora_path"))
         model, identity = self.identify(
-            fields.get("model"), fields.get("cache_salt"), asked.lora_name, asked.media
+            name, fields.get("cache_salt"), asked.lora_name, asked.media
         )
         text = _text_of(api, body)
         text.is_traffic = asked.is_traffic
@@ -120,6 +124,7 @@ class BodyParser:
             else None,
             tenant=asked.tenant,
             turn=turn,
+            output_tokens=_output_limit(fields),
             may_split=api in (CHAT, COMPLETIONS) and body.is_plain_json,
         )
         return ParsedRequest(
@@ -183,6 +188,13 @@ def _text_of(api: Api, body: DecodedBody) -> Text:
     # Only the engine has the history behind a previous response.
     is_whole = not (api is RESPONSES and fields.get("previous_response_id"))
     return Text(fields, size, is_whole, is_plain_json and is_whole, api=api.reads_as)
+
+
+def _output_limit(fields: Json) -> int:
+    for name in ("max_completion_tokens", "max_tokens", "max_output_tokens"):
+        if type(limit := fields.get(name)) is int:
+            return max(0, limit)
+    return 0
 
 
 def _is_comparable(fields: Json) -> bool:

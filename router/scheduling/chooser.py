@@ -156,6 +156,8 @@ class Chooser:
         self, targets: Sequence[Target], question: Question, prefer: Collection[Target], now: float
     ) -> Sequence[Target]:
         targets = _eligible(targets, question)
+        if longest := self.fleet.model(question.model).longest_context:
+            targets = _with_room(targets, question, longest)
         if question.exclude or now < self.fleet.avoids_until:
             targets = most_promising(targets, now, is_retry=bool(question.exclude))
         if prefer:
@@ -180,6 +182,15 @@ def _eligible(targets: Sequence[Target], question: Question) -> Sequence[Target]
     return targets
 
 
+def _with_room(targets: Sequence[Target], question: Question, longest: int) -> Sequence[Target]:
+    """Those whose context fits. What fits nowhere goes to the longest, to be refused there."""
+    prompt = question.prompt
+    needed = max(prompt.length + max(1, question.output_tokens), question.context_tokens)
+    fitting = [target for target in targets if target.worker.fits(min(needed, longest))]
+    # An estimated length is no ground for a refusal.
+    return fitting if fitting or prompt.exact or question.context_tokens else targets
+
+
 def _no_worker(model: Model, question: Question) -> Unavailable:
     def why(target: Target) -> str:
         worker = target.worker
@@ -189,6 +200,8 @@ def _no_worker(model: Model, question: Question) -> Unavailable:
             return unfit
         if worker.state != "ready":
             return worker.state
+        if model.longest_context and not _with_room([target], question, model.longest_context):
+            return f"limited to {worker.max_model_len} tokens"
         if question.tenant.cache_salt and not worker.honours_salt(question.api):
             return f"not known to honour `cache_salt` on {question.api}, which this tenant needs"
         return "only for prefill" if worker.spec.role == "prefill" else "without a url"

@@ -13,6 +13,7 @@ from router.policy.decision import Question
 
 _MOST_ATTEMPTS = 16
 _FAILURES_OF_A_BAD_REQUEST = 3  # It may be what breaks the workers, so it must not visit them all.
+_FREE_CORRECTIONS = 3
 _MOST_PAUSES = 3
 _FIRST_PAUSE_SECONDS = 0.25
 _RETRIES_PER_REQUEST = 0.2
@@ -31,6 +32,8 @@ class Fault(Enum):
     """No connection was made, so the request cannot be to blame."""
     LOST = auto()
     """The worker stopped responding while it had the request."""
+    MISROUTED = auto()
+    """The worker refused it over the router's choice: of rank, adapter or context length."""
     OWN_LIMIT = auto()
     """The router lacked a file or memory."""
 
@@ -98,7 +101,7 @@ class Attempts:
             avoid(self._fleet, worker, now)
         elif fault is Fault.UNREACHABLE:
             strike(self._fleet, worker, why, now)
-        elif fault is not Fault.OWN_LIMIT:
+        elif fault not in (Fault.OWN_LIMIT, Fault.MISROUTED):
             health.failures_in_row += 1
             self._unexplained += fault is Fault.FAILED and not health.strikes
         if fault is Fault.LOST:
@@ -117,6 +120,8 @@ class Attempts:
         worker, _, fault, _ = self.failures[-1]
         if fault is Fault.OWN_LIMIT or len(self.failures) >= _MOST_ATTEMPTS:
             return None
+        if fault is Fault.MISROUTED:
+            return now if len(self.failures) <= _FREE_CORRECTIONS or self._spend(now) else None
         question = self._question
         # Another worker would turn a passing failure into a final 404.
         is_bound = question.bound_to == worker.id

@@ -14,6 +14,7 @@ from router.fleet.worker import Target, Worker
 from router.policy.decision import Decision
 from router.prompts.body import ParsedRequest
 from router.responses.homes import ResponseHomes
+from router.scheduling import misrouting
 from router.scheduling.faults import Attempts, Failure, Fault, RetryBudget
 from router.scheduling.feedback import check_reply
 from router.scheduling.first_token import FirstTokenReader
@@ -130,6 +131,15 @@ class RequestTracker:
         if lease := self.assignment.reservation.lease:
             self._scheduler.release(lease, now)
 
+    def fault_of_refusal(self, leg: Decision, status: int, body: bytes) -> Fault | None:
+        """For a status in `REFUSALS`: None if it is the client's to read."""
+        fleet = self._parts.fleet
+        misrouting.note_refusal(fleet, leg)
+        if cause := misrouting.correct(fleet, self.request.question, leg, status, body):
+            self._parts.history.fallbacks[cause] += 1
+            return Fault.MISROUTED
+        return None
+
     def on_status(self, status: int) -> None:
         """The reply that the client will get has begun."""
         worker = self.assignment.decision.target.worker
@@ -141,6 +151,8 @@ class RequestTracker:
             self._first_token = FirstTokenReader(self.request.api.name)
         if self._is_served and self.request.is_stored:
             self._ids = IdReader()
+        if status in misrouting.REFUSALS:
+            misrouting.note_refusal(self._parts.fleet, self.assignment.decision)
         if status == 401 and worker.client and worker.client.key:
             worker.health.request_refused = True
 
@@ -172,6 +184,8 @@ class RequestTracker:
         self._attempts.on_served(decision.target.worker, now)
         usage = usage or self._reader.usage
         output_tokens = usage.output_tokens or max(0, self._reader.events - _STREAM_FRAMING_EVENTS)
+        if self.request.streams and not output_tokens:  # vLLM refuses inside a stream's 200.
+            misrouting.note_refusal(self._parts.fleet, decision)
         # A decoder counts the blocks that it pulled as cached, and those are not its own hits.
         self._learn(decision, None if decision.prefill else usage, now)
         if recorder := self._parts.recorder:
@@ -253,6 +267,9 @@ class RequestTracker:
         self._parts.history.fallbacks["retried"] += bool(self.failures)
         if not self.failures:
             self._parts.retries.note_request()
+        for leg in filter(None, (assignment.decision, assignment.decision.prefill)):
+            is_refused = leg.target.worker.numbering.is_refused
+            leg.omits_rank = is_refused or self.request.question.omits_rank
         for target in self._targets():
             self._batches_before[target] = target.stream.batches
             progress = target.worker.health.progress
@@ -285,7 +302,12 @@ class RequestTracker:
         if usage is None:
             return
         usage = usage if request.is_comparable else Usage()
+        if worker.facts and not worker.facts.reports_cached_tokens:
+            usage = usage._replace(cached_tokens=None)
         self.record.on_usage(usage.prompt_tokens, usage.cached_tokens)
-        check_reply(leg, usage, self._batches_before[leg.target], now)
+        # Where the engine picked the rank itself, its hits say nothing of the one that we chose.
+        is_ignored = leg.omits_rank or request.api.name in worker.engine.ignores_rank_on
+        if not (leg.pins_rank and is_ignored):
+            check_reply(leg, usage, self._batches_before[leg.target], now)
         if request.on_count and usage.prompt_tokens:
             request.on_count(worker, usage.prompt_tokens)

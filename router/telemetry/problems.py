@@ -46,17 +46,42 @@ def _reach(worker: Worker) -> Iterator[Problem]:
             f"{worker.spec.url} takes no traffic: {health.error}. "
             "Check the URL and the engine's log. It rejoins by itself.",
         )
-    if not worker.gauges.prefix_caching:
-        yield Problem("prefix_caching_off", "Start vLLM with --enable-prefix-caching.")
+    # SGLang turns its cache off on a decode worker, which computes no prompts.
+    if not worker.caches_prefixes and (worker.spec.role != "decode" or worker.engine.decodes_alone):
+        yield Problem("prefix_caching_off", worker.engine.caching_fix)
+    if worker.numbering.is_refused:
+        ranks = ", ".join(str(target.rank) for target in worker.targets[:16])
+        yield Problem(
+            "rank_refused",
+            f"The worker refuses the router's X-data-parallel-rank for the ranks {ranks}, so it "
+            "picks a rank itself and hits are lost. List only this server's ranks in its `events`.",
+        )
+
+
+def why_unconnected(worker: Worker) -> str:
+    """A sentence on the first event socket that does not answer, or "" if all do."""
+    down = [f.source.events for f in worker.followers if not f.subscriber.connected]
+    if not down:
+        return ""
+    cause = ""
+    if len(down) < len(worker.followers):
+        cause = (
+            " A rank on another node is dialled at the worker's host if it binds a fixed port: "
+            "give vLLM tcp://*:0, or list each rank's address in the worker's `events`."
+        )
+    elif "[" in down[0]:
+        cause = " vLLM's tcp://*:PORT listens on IPv4 only: use tcp://*:0."
+    return f"Nothing answers at {down[0]}.{cause}"
 
 
 def _events(worker: Worker, now: float) -> Iterator[Problem]:
-    fix, targets = worker.engine.events_fix, worker.targets
+    # An engine that caches nothing has nothing to announce.
+    fix = worker.engine.events_fix if worker.caches_prefixes else None
+    targets = worker.targets
     is_known_off = worker.engine.name != "other" and worker.facts and not worker.followers
     silent = [t for t in targets if t.silence.is_suspect(t.stream.batches, now)]
     if fix and silent:
-        down = [f.source.events for f in worker.followers if not f.subscriber.connected]
-        cause = f" Nothing answers at {down[0]}." if down else ""
+        cause = f" {why_unconnected(worker)}".rstrip()
         yield Problem("no_events", f"It gets traffic but no events arrive.{cause} {fix}")
     elif fix and is_known_off and not any(t.stream.batches for t in targets):
         yield Problem("no_events", f"It names no event socket, so its hits are guessed. {fix}")

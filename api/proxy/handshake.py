@@ -1,18 +1,23 @@
-"""vLLM's NIXL handshake: the one case where the proxy edits a body.
+"""The fields that join a prefill worker to a decoder: vLLM's for NIXL, and SGLang's.
 
 Fields are kept as raw JSON, so all the others keep their order and their very bytes.
 """
+
+import secrets
 
 import msgspec
 from msgspec import Raw, Struct
 
 from indexer.events.decode import DECODE_ERRORS
+from router.fleet.spec import bracketed
+from router.policy.decision import Decision
 
 _ASK_FOR_HANDOVER = Raw(
     b'{"do_remote_decode":true,"do_remote_prefill":false,"remote_engine_id":null,'
     b'"remote_block_ids":null,"remote_host":null,"remote_port":null}'
 )
 _NOT_FOR_ONE_TOKEN = ("stream_options", "min_tokens")
+_ROOMS = 1 << 62
 _fields = msgspec.json.Decoder(dict[str, Raw])
 
 
@@ -39,3 +44,19 @@ def decode_body(body: bytes, prefill_reply: bytes) -> bytes | None:
     if not bytes(handover).startswith(b"{"):
         return None
     return msgspec.json.encode(_fields.decode(body) | {"kv_transfer_params": handover})
+
+
+def paired_body(body: bytes, prefill: Decision) -> bytes:
+    """What both of SGLang's workers get. They find each other by a room number that is new."""
+    worker = prefill.target.worker
+    rank = prefill.target.rank
+    ranks = len(worker.targets)
+    # Unless told otherwise, SGLang takes the room modulo its ranks for the prefill's rank.
+    room = (1 + secrets.randbelow(_ROOMS // ranks)) * ranks + rank
+    meeting = {
+        "bootstrap_host": bracketed(worker.spec.host),
+        "bootstrap_port": worker.bootstrap_port,
+        "bootstrap_room": room,
+        "disagg_prefill_dp_rank": rank if prefill.pins_rank else None,
+    }
+    return msgspec.json.encode(_fields.decode(body) | meeting)

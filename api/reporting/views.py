@@ -93,7 +93,7 @@ def worker_view(worker: Worker, now: float) -> WorkerView:
         },
         problems=[ProblemView(**problem._asdict()) for problem in problems_of(worker, now)],
         engine=worker.engine.name,
-        role=worker.spec.role,
+        role=worker.role,
         draining=worker.spec.draining,
         aliases=worker.names[1:],
         adapters=worker.adapters,

@@ -12,12 +12,12 @@ def peers_of(fleet: Fleet, worker: Worker) -> list[Worker]:
     """The other workers that are meant to do the same job, whether or not they are up."""
     if worker.removed or not worker.model:
         return []
-    prefills = worker.spec.role == "prefill"
+    prefills = worker.role == "prefill"
     return [
         other
         for other in fleet.model(worker.model).workers
         if other is not worker
-        and (other.spec.role == "prefill") == prefills
+        and (other.role == "prefill") == prefills
         and other.state not in ("draining", "sleeping")
     ]
 

@@ -24,6 +24,8 @@ class EngineProfile:
     ignores_rank_on: tuple[str, ...] = ()
     """The APIs on which it picks a data-parallel rank itself, whatever the header says."""
     caching_fix: str = "Start vLLM with --enable-prefix-caching."
+    split_apis: tuple[str, ...] = ("chat", "completions")
+    """The APIs whose prefill and decode can run on two workers."""
     health_generates: bool = False
     """Whether /health runs the model, and so should be asked seldom."""
     ready_route: str | None = None
@@ -62,6 +64,7 @@ SGLANG = EngineProfile(
     caching_fix="Start SGLang without --disable-radix-cache.",
     clear_drops_every_tier=True,
     decodes_alone=False,
+    split_apis=("chat", "completions", "responses", "messages"),
     health_generates=True,
     ready_route="/ready",
     salted_apis=_GENERATION,

@@ -23,12 +23,14 @@ class Model:
         self.matcher = Matcher(index, (target.index for target in self.targets))
         self.shape = self.matcher.shapes[0]  # Shapes are sorted, so this has the smallest blocks.
         ready = [target for target in self.targets if target.worker.state == "ready"]
-        self.prefillers = [target for target in ready if target.worker.spec.role == "prefill"]
-        self.servers = [target for target in ready if target.worker.spec.role != "prefill"] or [
+        self.prefillers = [target for target in ready if target.worker.role == "prefill"]
+        self.servers = [target for target in ready if target.worker.role != "prefill"] or [
             target  # A cold worker is better than none.
             for target in self.targets
-            if target.worker.state == "warming" and target.worker.spec.role != "prefill"
+            if target.worker.state == "warming" and target.worker.role != "prefill"
         ]
+        self.has_pairs = any(worker.needs_prefiller for worker in workers)
+        self.split_apis = {api for worker in workers for api in worker.engine.split_apis}
         self.pools = list({worker.pool for worker in workers if worker.pool})
         for target in self.targets:
             target.load.capacity_tokens = target.worker.capacity_tokens or 2**62

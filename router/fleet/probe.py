@@ -9,9 +9,11 @@ from msgspec import Meta, Struct
 from indexer.ingest.follower import Source
 from router.fleet.client import CallFailed, WorkerClient
 from router.fleet.engines import ENGINES, SGLANG, UNIDENTIFIED, VLLM, EngineProfile
-from router.fleet.spec import WorkerSpec, with_host
+from router.fleet.spec import Role, WorkerSpec, with_host
 
 _MAX_NAMES = 10_000
+BOOTSTRAP_PORT = 8998
+_ROLES: dict[str | None, Role] = {"prefill": "prefill", "decode": "decode"}
 
 
 @dataclass(slots=True)
@@ -24,6 +26,9 @@ class Facts:
     sources: list[Source] = field(default_factory=list)
     block_size: int | None = None
     capacity_tokens: int | None = None
+    role: Role = "both"
+    bootstrap_port: int = BOOTSTRAP_PORT
+    """Where an SGLang prefill worker awaits its decoders."""
     low_priority_first: bool = False
     """Whether SGLang was started to read `priority` as vLLM does."""
     max_model_len: int | None = None
@@ -69,6 +74,8 @@ class _SglangInfo(Struct):
     max_total_num_tokens: int | None = None
     schedule_low_priority_values_first: bool | None = None
     reasoning_parser: str | None = None
+    disaggregation_mode: str | None = None
+    disaggregation_bootstrap_port: int | None = None
     disable_radix_cache: bool | None = None
     enable_cache_report: bool | None = None
 
@@ -135,6 +142,8 @@ async def _ask_sglang(client: WorkerClient, host: str, facts: Facts) -> bool:
     facts.prefix_caching = not info.disable_radix_cache
     facts.reports_cached_tokens = info.enable_cache_report is not False
     facts.parses_reasoning = bool(info.reasoning_parser)
+    facts.role = _ROLES.get(info.disaggregation_mode, "both")
+    facts.bootstrap_port = info.disaggregation_bootstrap_port or BOOTSTRAP_PORT
     events = info.kv_events
     if events and events.publisher == "zmq":
         facts.block_size = events.block_size

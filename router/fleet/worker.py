@@ -16,8 +16,8 @@ from router.fleet.client import WorkerClient
 from router.fleet.engines import ENGINES, SGLANG, UNIDENTIFIED, EngineProfile
 from router.fleet.gauges import Gauges
 from router.fleet.health import Health
-from router.fleet.probe import Facts
-from router.fleet.spec import WorkerSpec
+from router.fleet.probe import BOOTSTRAP_PORT, Facts
+from router.fleet.spec import Role, WorkerSpec
 from router.load.load import Load
 from router.load.speed import Speed
 
@@ -138,6 +138,19 @@ class Worker:
     def honours_salt(self, api: str) -> bool:
         """An unnamed engine that only sends events gets its requests, and salts, from callers."""
         return api in self.engine.salted_apis or not (self.spec.url or self.spec.engine)
+
+    @property
+    def role(self) -> Role:
+        return self.facts.role if self.facts and self.spec.role == "both" else self.spec.role
+
+    @property
+    def needs_prefiller(self) -> bool:
+        """Whether it can serve a request only together with a prefill worker."""
+        return self.role == "decode" and not self.engine.decodes_alone
+
+    @property
+    def bootstrap_port(self) -> int:
+        return self.facts.bootstrap_port if self.facts else BOOTSTRAP_PORT
 
     @property
     def names(self) -> list[str]:

@@ -119,7 +119,7 @@ class Checkup:
         except CallFailed as error:
             if error.is_silence or error.is_own_limit or error.status in (429, 503):
                 return
-            if error.status is None or error.status >= 500:
+            if error.status is None or (error.status >= 500 and not error.is_absent):
                 strike(self._fleet, worker, str(error), time.monotonic())
                 return
         health.trial_passed()  # A worker that rejects the trial gets the benefit of the doubt.

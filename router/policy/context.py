@@ -2,16 +2,32 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from indexer.blocks.tables import ANY_TIER, EXPECTED, NO_MATCH, WITH_CPU, Match
 from indexer.keys.prompt import Prompt
 from indexer.pools.master import PoolMaster
 from router.fleet.worker import Target
+from router.load.speed import prefill_work
 from router.load.traffic import Traffic
 from router.policy.conversations import Turn
 
 # Loading a token from a slower tier, as a share of the time to compute it.
 _CPU_LOAD, _POOL_LOAD, _DISK_LOAD = 0.15, 0.35, 0.5
+
+
+class Batch(NamedTuple):
+    """A request's prompts beyond the first. They add load, and are taken to be uncached."""
+
+    prompts: int = 0
+    tokens: int = 0
+
+    @property
+    def work(self) -> float:
+        return self.prompts * prefill_work(0, self.tokens // self.prompts) if self.prompts else 0.0
+
+
+NO_BATCH = Batch()
 
 
 @dataclass(slots=True)
@@ -26,6 +42,7 @@ class RoutingContext:
     held_seconds: Mapping[Target, float]
     """Prefill that is waiting in the router for each target."""
     turn: Turn | None = None
+    batch: Batch = NO_BATCH
     best_tokens: int = 0
     best_key: int = 0
     """The key at which the longest cached prefix ends."""

@@ -145,7 +145,7 @@ class Warmer:
             if target.worker not in holders
             and target.worker.client
             and target.worker.state in ("ready", "warming")
-            and (target.worker.spec.role != "decode" or not model.prefillers)
+            and (target.worker.role != "decode" or not model.prefillers)
             and prompt.reusable >= target.index.shape.block_size
         }
 

@@ -11,14 +11,12 @@ class Api(NamedTuple):
     name: str
     reads_as: ApiName | Literal["embeddings", "json", "form"]
     """`json` and `form` bodies are only searched for their model."""
-    first_token_mark: bytes = b""
-    """Bytes that first appear with a token. Some streams open before the prefill has ended."""
 
 
 CHAT = Api("chat", "chat")
 COMPLETIONS = Api("completions", "completions")
-MESSAGES = Api("messages", "messages", b"_delta")
-RESPONSES = Api("responses", "responses", b".delta")
+MESSAGES = Api("messages", "messages")
+RESPONSES = Api("responses", "responses")
 _POOLING = Api("pooling", "json")
 _AUDIO = Api("audio", "form")
 

@@ -14,8 +14,9 @@ from router.fleet.worker import Worker
 from router.policy.conversations import Conversations, Turn
 from router.policy.decision import Question
 from router.prompts.adapters import routing_name, would_run_base_model
-from router.prompts.apis import CHAT, RESPONSES, Api
 from router.prompts.apis import COMPLETIONS as COMPLETIONS
+from router.prompts.apis import RESPONSES, Api
+from router.prompts.batch import batch_of, has_several_sequences
 from router.prompts.fields import DecodedBody, decode_body
 from router.prompts.forms import form_field
 from router.prompts.reader import TokenSource
@@ -125,7 +126,10 @@ class BodyParser:
             tenant=asked.tenant,
             turn=turn,
             output_tokens=_output_limit(fields),
-            may_split=api in (CHAT, COMPLETIONS) and body.is_plain_json,
+            may_split=api.name in model.split_apis
+            and body.is_plain_json
+            and not (is_continued or fields.get("background") or has_several_sequences(fields)),
+            batch=batch_of(api.reads_as, body, prompt.length),
         )
         return ParsedRequest(
             api,
@@ -199,14 +203,10 @@ def _output_limit(fields: Json) -> int:
 
 def _is_comparable(fields: Json) -> bool:
     """Siblings hit on each other's blocks, and prompt logprobs bypass the cache."""
-    prompt = fields.get("prompt")
-    has_several = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
     return not (
-        has_several
-        or fields.get("n") not in (None, 1)
+        has_several_sequences(fields)
         or fields.get("prompt_logprobs") is not None
         or (fields.get("echo") and fields.get("logprobs") is not None)
         or fields.get("prompt_embeds")
         or fields.get("previous_response_id")
-        or fields.get("use_beam_search")
     )

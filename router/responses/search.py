@@ -24,7 +24,7 @@ class HomeSearch:
         """None only if every worker has denied having it. Otherwise the client should retry."""
         if self._searches >= _MAX_SEARCHES:
             raise Unavailable("home_unknown", "Too many responses are being looked for. Retry.")
-        workers = [w for w in self._fleet.workers.values() if w.client and w.spec.role != "prefill"]
+        workers = [w for w in self._fleet.workers.values() if w.client and w.role != "prefill"]
         silent = {worker.id for worker in workers}
         asks = [asyncio.create_task(self._ask(worker, response_id)) for worker in workers]
         self._searches += 1

@@ -81,7 +81,7 @@ class Gate:
 
     def has_room(self, target: Target, uncached: int) -> bool:
         in_flight: float = target.load.distinct_tokens
-        if self._decoding_tokens and target.worker.spec.role == "prefill":
+        if self._decoding_tokens and target.worker.role == "prefill":
             in_flight += self._decoding_tokens
         if not in_flight:
             return True
@@ -107,7 +107,7 @@ class Gate:
 
     def admits(self, decision: Decision, waited: float) -> bool:
         leg = decision.prefill or decision
-        uncached = leg.context.prompt.length - leg.overlap_tokens
+        uncached = leg.context.prompt.length + leg.context.batch.tokens - leg.overlap_tokens
         return self.is_free(leg.target) and self.is_open(leg.target, uncached, leg.seconds, waited)
 
 

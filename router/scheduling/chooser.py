@@ -1,7 +1,8 @@
 """Picks the worker for a question. Changes no load: `Scheduler` does that."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from indexer.blocks.tables import ANY_TIER, NO_MATCH
@@ -13,7 +14,7 @@ from router.core.errors import BadInput, Unavailable, quoted
 from router.fleet.ejection import most_promising
 from router.fleet.fleet import Fleet
 from router.fleet.model import Model
-from router.fleet.worker import Target
+from router.fleet.worker import Target, Worker
 from router.load.speed import STEP_SECONDS, TOKEN_SECONDS, prefill_work
 from router.policy.balanced import balanced
 from router.policy.context import Costs, Policy, RoutingContext
@@ -21,6 +22,7 @@ from router.policy.decision import Decision, Question
 from router.policy.eviction import rate_evictions
 from router.policy.shortlist import LARGE_FLEET, Shortlist
 from router.policy.simple import least_loaded, overlap, round_robin
+from router.scheduling.roles import are_partners, cannot_split, self_sufficient
 from router.scheduling.unscheduled import home_unavailable
 
 POLICIES: Mapping[str, Policy] = {
@@ -69,16 +71,17 @@ class Chooser:
         matches, turn = model.matcher.match(prompt), question.turn
         if turn and turn.earlier:
             turn.credit_earlier(model, prompt, matches)
-        context = RoutingContext(prompt, now, model.traffic, matches, pooled, held_seconds, turn)
-        servers = self._candidates(model.servers, question, prefer, now)
-        if not servers:
-            raise _no_worker(model, question)
+        context = RoutingContext(
+            prompt, now, model.traffic, matches, pooled, held_seconds, turn, question.batch
+        )
+        servers = self._servers(model, question, prefer, now)
         if question.bound_to:
             return _choose(model, policy, context, servers, explain, "previous_response")
         if model.prefillers and question.may_split:
-            prefillers = self._candidates(model.prefillers, question, prefer, now)
-            if split := _split(model, policy, context, servers, prefillers, explain):
+            prefillers_for = partial(self._prefillers, model, question, prefer, now)
+            if split := _split(model, policy, context, servers, prefillers_for, explain):
                 return split
+            servers = self_sufficient(servers)
         if len(servers) > LARGE_FLEET and policy is balanced and servers is model.servers:
             if (shortlist := self._shortlists.get(model)) is None:
                 shortlist = self._shortlists[model] = Shortlist(servers)
@@ -110,15 +113,13 @@ class Chooser:
     def prefill_candidates(self, question: Question, now: float) -> Sequence[Target]:
         """The targets that could compute the prompt if none of it were cached."""
         model = self.fleet.model(question.model)
-        servers = self._candidates(model.servers, question, (), now)
-        if not servers:
-            raise _no_worker(model, question)
+        servers = self._servers(model, question, (), now)
         if not question.may_split or servers[0].worker.id == question.bound_to:
             return servers
         prefillers = self._candidates(model.prefillers, question, (), now)
         if not prefillers:
             return servers
-        return [*prefillers, *(t for t in servers if t.worker.spec.role != "decode")]
+        return [*prefillers, *(t for t in servers if t.worker.role != "decode")]
 
     def note_sent(
         self, decision: Decision, seconds: float, prompt_id: int | None, now: float
@@ -151,6 +152,29 @@ class Chooser:
                 worker.speed.fade(model.traffic.pace, elapsed)
             for target in model.targets:
                 target.load.expire_gauges(now)
+
+    def _servers(
+        self, model: Model, question: Question, prefer: Collection[Target], now: float
+    ) -> Sequence[Target]:
+        servers: Sequence[Target] = model.servers
+        if model.has_pairs:
+            decoder = next(worker for worker in model.workers if worker.needs_prefiller)
+            if not (question.may_split and self._prefillers(model, question, (), now, decoder)):
+                servers = self_sufficient(servers)
+        if servers := self._candidates(servers, question, prefer, now):
+            return servers
+        raise cannot_split(model, question) or _no_worker(model, question)
+
+    def _prefillers(
+        self,
+        model: Model,
+        question: Question,
+        prefer: Collection[Target],
+        now: float,
+        decoder: Worker,
+    ) -> Sequence[Target]:
+        partners = [t for t in model.prefillers if are_partners(t.worker, decoder, question.api)]
+        return self._candidates(partners, question, prefer, now)
 
     def _candidates(
         self, targets: Sequence[Target], question: Question, prefer: Collection[Target], now: float
@@ -204,7 +228,9 @@ def _no_worker(model: Model, question: Question) -> Unavailable:
             return f"limited to {worker.max_model_len} tokens"
         if question.tenant.cache_salt and not worker.honours_salt(question.api):
             return f"not known to honour `cache_salt` on {question.api}, which this tenant needs"
-        return "only for prefill" if worker.spec.role == "prefill" else "without a url"
+        if worker.needs_prefiller:
+            return "without a prefill worker"
+        return "only for prefill" if worker.role == "prefill" else "without a url"
 
     if question.bound_to:
         home = (why(target) for target in model.targets if target.worker.id == question.bound_to)
@@ -241,7 +267,7 @@ def _choose(
         target,
         context,
         cached,
-        prefill_work(cached, prompt.length) + loading * TOKEN_SECONDS,
+        prefill_work(cached, prompt.length) + loading * TOKEN_SECONDS + context.batch.work,
         reason or _BLIND_REASONS.get(policy) or _reason(context, target, cached),
         target.worker in model.pinned,
         target.index.revision,
@@ -293,25 +319,25 @@ def _split(
     policy: Policy,
     context: RoutingContext,
     servers: Sequence[Target],
-    prefillers: Sequence[Target],
+    prefillers_for: Callable[[Worker], Sequence[Target]],
     explain: bool,
 ) -> Decision | None:
     """Prefill by cache and decode by load, unless a decoder already holds most of the prompt."""
-    if not prefillers:
-        return None
     length = context.prompt.length
     if any(2 * context.reach(target)[0] > length for target in servers):
         # The policy must agree, or one decoder with the system prompt would get everything.
         alone = _choose(model, policy, context, servers, explain)
-        if 2 * alone.overlap_tokens > length:
+        if 2 * alone.overlap_tokens > length and not alone.target.worker.needs_prefiller:
             return alone
     # The decode leg gets a copy, because the two legs have different best prefixes.
     decoding = replace(context)
-    prefill = _choose(model, policy, context, prefillers, explain)
+    _find_best(model, context, model.prefillers)
     turn = _name_of(context.prompt) if context.is_cached else None
     decode = _choose(model, least_loaded, decoding, servers, explain, "split", turn)
-    if decode.target.worker.spec.role != "decode":
+    decoder = decode.target.worker
+    if decoder.role != "decode" or not (prefillers := prefillers_for(decoder)):
         return None
+    prefill = _choose(model, policy, context, prefillers, explain)
     decode.context = context
     decode.work = 0.0
     decode.prefill = prefill

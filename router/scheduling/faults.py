@@ -149,7 +149,7 @@ class Attempts:
         self._found_busy.add(worker)
         if is_news and any(other.health.avoided_until <= now for other in others):
             return now
-        if is_news and worker.spec.role == "prefill" and worker.engine.decodes_alone:
+        if is_news and worker.role == "prefill" and worker.engine.decodes_alone:
             self._question.may_split = False
             return now
         if self._pauses >= _MOST_PAUSES or not self._spend(now):

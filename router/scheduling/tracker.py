@@ -75,6 +75,8 @@ class RequestTracker:
         self.on_worker_lost: Callable[[Worker, str], None] | None = None
         """Set by the front end, which must then end the attempt: its worker never will."""
         self.has_reply_begun = False
+        # A batch's first token ends only one of its prefills.
+        self._is_watched = request.streams and not request.question.batch.prompts
         self._progress = _NO_PROGRESS
         self._held: Submission | None = None
         self._assignment: Assignment | None = None
@@ -107,7 +109,7 @@ class RequestTracker:
             deliver(outcome)
 
         self._parts.limits.check_room(len(self._scheduler.ledger.open), now)
-        submission = Submission(self.request.question, self.request.streams, on_outcome)
+        submission = Submission(self.request.question, self._is_watched, on_outcome)
         if assignment := self._scheduler.submit(submission, now):
             self._begin(assignment, now)
         else:
@@ -124,6 +126,8 @@ class RequestTracker:
         reader.feed(body)
         self._learn(decision.prefill, reader.usage, now)
         decision.prefill.target.worker.health.progress.open.pop(self, None)
+        if decision.target.worker.needs_prefiller:  # SGLang answers only after its hand-over.
+            self._scheduler.release(reservation.lease, now)
 
     def on_no_handover(self, now: float) -> None:
         """The prefill worker offered no blocks, so the decoder computes the prompt itself."""
@@ -171,7 +175,8 @@ class RequestTracker:
         self._first_token = None
         self._progress.outputs += 1
         self._attempts.on_served(self.assignment.decision.target.worker, now)
-        self._scheduler.first_token(self.assignment.reservation, now)
+        if self._is_watched:
+            self._scheduler.first_token(self.assignment.reservation, now)
         self.record.first_token_at = now
         self._parts.history.first_token_seconds.observe(now - self.arrived_at)
 
@@ -188,6 +193,8 @@ class RequestTracker:
             misrouting.note_refusal(self._parts.fleet, decision)
         # A decoder counts the blocks that it pulled as cached, and those are not its own hits.
         self._learn(decision, None if decision.prefill else usage, now)
+        if (prefill := decision.prefill) and self in prefill.target.worker.health.progress.open:
+            self._learn(prefill, usage, now)  # SGLang's decoder repeats the prefill worker's hit.
         if recorder := self._parts.recorder:
             arrived_at = time.time() - (now - self.arrived_at)
             recorder.note(decision.context.prompt, arrived_at, output_tokens)
@@ -211,10 +218,12 @@ class RequestTracker:
         self._attempts.note(worker, why, fault, now)
         self._release(now)
 
-    def on_cut(self, why: str, now: float, fault: Fault = Fault.FAILED) -> None:
+    def on_cut(
+        self, why: str, now: float, fault: Fault = Fault.FAILED, by: Worker | None = None
+    ) -> None:
         """The worker broke off a reply that the client has begun to get."""
         self._parts.history.fallbacks["stream_cut"] += 1
-        worker = self.assignment.decision.target.worker
+        worker = by or self.assignment.decision.target.worker
         self.on_last_failure(worker, f"its reply was cut: {why}", now, fault)
 
     def on_rerouted(self, why_unfit: Callable[[Worker], str | None], now: float) -> bool:
@@ -224,7 +233,7 @@ class RequestTracker:
         self.request.is_comparable = False  # Its own blocks may be in the index by now.
         try:
             assignment = self._scheduler.submit(
-                Submission(self.request.question, self.request.streams), now
+                Submission(self.request.question, self._is_watched), now
             )
         except RouterError:
             return False

@@ -8,7 +8,6 @@ from tests.support.engines import (
     hang,
     hang_up,
     stream_for_ever,
-    without_events,
 )
 from tests.support.events import stored_prompt
 from tests.support.router import eventually
@@ -151,8 +150,24 @@ async def test_a_lease_times_out_and_is_released_only_once(start_router, start_w
     await split.router.until(split.load, {})
 
 
-async def test_sglangs_split_is_refused_with_the_way_round(start_router, start_worker):
-    worker = await start_worker(routes=without_events("sglang"))
-    router = await start_router({"url": worker.url, "role": "decode"})
-    reply = await router.post(COMPLETIONS, BODY)
-    assert (reply.status, "/v1/route" in reply.message, await router.active()) == (503, True, 0)
+@pytest.mark.parametrize(
+    "several",
+    [
+        {"prompt": ["one", "two"]},
+        {"prompt": [[1, 2], [3, 4]]},
+        {"prompt": None, "prompt_embeds": ["AA==", "AQ=="]},
+        {"n": 2},
+        {"best_of": 2},
+        {"use_beam_search": True},
+    ],
+    ids=str,
+)
+async def test_several_sequences_are_never_split(split, several):
+    assert (await split.ask(BODY | several)).status == 200
+    assert [seen.json for seen in split.decode.sent_to(COMPLETIONS)] == [BODY | several]
+    assert split.prefill.sent_to(COMPLETIONS) == []
+
+
+async def test_a_list_of_one_prompt_is_split(split):
+    reply = await split.ask(BODY | {"prompt": [PROMPT], "n": 1})
+    assert reply.headers["x-kvrouter-prefill-worker"] == "prefill"

@@ -1,0 +1,48 @@
+"""Requests that hold several prompts, or ask for several replies to one."""
+
+from router.policy.context import NO_BATCH, Batch
+from router.prompts.fields import DecodedBody
+from router.prompts.text import Json
+
+_BATCH_FIELDS = {"completions": "prompt", "embeddings": "input"}
+_BYTES_PER_TOKEN = 4
+_BYTES_PER_LISTED_TOKEN = 6
+_LONG_ENOUGH_TO_MEASURE = 32
+_TYPICAL_TOKENS = 1000
+
+
+def has_several_sequences(fields: Json) -> bool:
+    """A hand-over from prefill to decode carries the cache of one sequence only."""
+    return bool(
+        _prompts_in(fields.get("prompt"))
+        or _prompts_in(fields.get("prompt_embeds"))
+        or (fields.get("prompt") and fields.get("prompt_embeds"))
+        or fields.get("n") not in (None, 1)
+        or fields.get("best_of") not in (None, 1)
+        or fields.get("use_beam_search")
+    )
+
+
+def batch_of(reads_as: str, body: DecodedBody, first_tokens: int) -> Batch:
+    """Only the first prompt is tokenized, so the others' text is measured against it."""
+    if reads_as not in _BATCH_FIELDS or body.tokens is not None:
+        return NO_BATCH
+    if body.is_skimmed:  # Only a list of prompts has that many values.
+        tokens = max(0, body.size_bytes // _BYTES_PER_LISTED_TOKEN - first_tokens)
+        return Batch(1 + tokens // _TYPICAL_TOKENS, tokens)
+    prompts = _prompts_in(body.fields.get(_BATCH_FIELDS[reads_as]))
+    if not prompts:
+        return NO_BATCH
+    first, others = prompts[0], prompts[1:]
+    rate = 1 / _BYTES_PER_TOKEN
+    if isinstance(first, str) and len(first) >= _LONG_ENOUGH_TO_MEASURE:
+        rate = first_tokens / len(first)
+    listed = sum(len(prompt) for prompt in others if isinstance(prompt, list))
+    letters = sum(len(prompt) for prompt in others if isinstance(prompt, str))
+    return Batch(len(others), listed + round(rate * letters))
+
+
+def _prompts_in(value: object) -> list[object]:
+    """The prompts of a list that has several. A list of numbers is one prompt."""
+    is_batch = isinstance(value, list) and len(value) > 1 and not isinstance(value[0], int)
+    return value if is_batch and isinstance(value, list) else []

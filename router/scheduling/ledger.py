@@ -5,8 +5,10 @@ import math
 import secrets
 from collections import OrderedDict
 
+from indexer.kernel.packed import HASH_BYTES
 from router.config.options import RouterOptions
 from router.core.errors import Overloaded
+from router.core.memory import MemoryBudget
 from router.load.load import sample_keys
 from router.policy.decision import Decision
 from router.scheduling.reservation import Reservation
@@ -14,6 +16,8 @@ from router.tenants.accounts import Accounts
 from router.tenants.tenant import Tenant
 
 _SECRET_BYTES = 12
+_RESERVATION_BYTES = 2048
+_BYTES_PER_SAMPLED_KEY = 128  # Each is also an entry in its rank's `Load`.
 
 
 def was_handed_to(tenant: Tenant, id: str) -> bool:
@@ -28,7 +32,8 @@ def was_handed_to(tenant: Tenant, id: str) -> bool:
 class Ledger:
     """Owns the open reservations, and keeps each rank's `Load` equal to their sum."""
 
-    def __init__(self, options: RouterOptions, accounts: Accounts) -> None:
+    def __init__(self, options: RouterOptions, accounts: Accounts, memory: MemoryBudget) -> None:
+        self._memory = memory
         self._options = options
         self._accounts = accounts
         self.replica = secrets.token_hex(6)
@@ -37,7 +42,9 @@ class Ledger:
         self._lease_ends_at: dict[str, float] = {}
         self._numbers = itertools.count()
 
-    def check_room(self) -> None:
+    def check_room(self, *, expires: bool) -> None:
+        if expires:  # A proxied request was let into the budget when it arrived.
+            self._memory.check_room_to_reserve()
         if len(self.open) >= self._options.max_requests:
             raise Overloaded(
                 "too_many_requests",
@@ -69,6 +76,8 @@ class Ledger:
     def enter(self, reservation: Reservation, now: float) -> None:
         load = reservation.target.load
         self.open[reservation.id] = reservation
+        reservation.memory_bytes = _memory_of(reservation)
+        self._memory.used_bytes += reservation.memory_bytes
         load.add_request(reservation.tokens, reservation.sampled_keys)
         load.unstarted += 1
         if reservation.watched:
@@ -93,6 +102,7 @@ class Ledger:
     def close(self, reservation: Reservation, now: float) -> None:
         """Call once, for an open reservation."""
         del self.open[reservation.id]
+        self._memory.used_bytes -= reservation.memory_bytes
         if reservation.tenant:
             self._accounts.add(reservation.tenant, in_flight=-1)
         self._expires_at.pop(reservation.id, None)
@@ -132,3 +142,10 @@ class Ledger:
             load.remove_awaited(reservation.seconds)
         else:
             load.remove_unwatched(reservation.seconds, reservation.due_at, now)
+
+
+def _memory_of(reservation: Reservation) -> int:
+    """It keeps no prompt, but its prediction keeps a key for each block."""
+    blocks = reservation.tokens // reservation.target.index.shape.block_size
+    samples = len(reservation.sampled_keys) // HASH_BYTES
+    return _RESERVATION_BYTES + blocks * HASH_BYTES + samples * _BYTES_PER_SAMPLED_KEY

@@ -41,6 +41,8 @@ class Reservation:
     """The rank's total prefill seconds when this request began to decode."""
     kv_tokens_mark: int = 0
     """The rank's tokens in flight at that moment."""
+    memory_bytes: int = 0
+    """What it counts for in the memory budget."""
 
     def predict(self, prediction: Prediction | None, now: float) -> None:
         self.prediction = prediction

@@ -1,6 +1,7 @@
 """Decides when and where each request runs. The service and the simulator both drive this."""
 
 import math
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,6 +9,7 @@ from typing import Protocol
 
 from router.config.options import RouterOptions
 from router.core.errors import NotFound, Overloaded, RouterError
+from router.core.memory import MemoryBudget
 from router.fleet.worker import Target
 from router.load.traffic import Traffic
 from router.policy.decision import Decision, Question
@@ -49,12 +51,18 @@ class Scheduler:
     It does no I/O and is told the time. Call `tick` at `next_wake`, and now and then besides.
     """
 
-    def __init__(self, chooser: Chooser, history: DecisionHistory, options: RouterOptions) -> None:
+    def __init__(
+        self,
+        chooser: Chooser,
+        history: DecisionHistory,
+        options: RouterOptions,
+        memory: MemoryBudget | None = None,
+    ) -> None:
         self._chooser = chooser
         self._history = history
         self._options = options
         self.accounts = Accounts()
-        self.ledger = Ledger(options, self.accounts)
+        self.ledger = Ledger(options, self.accounts, memory or MemoryBudget(sys.maxsize))
         self.queue = HoldingQueue(options, self.accounts)
         self.peers: Peers | None = None
         self.next_wake = math.inf
@@ -278,7 +286,7 @@ class Scheduler:
     def _assign(
         self, submission: Submission, decision: Decision, now: float, held_seconds: float
     ) -> Assignment:
-        self.ledger.check_room()
+        self.ledger.check_room(expires=submission.expires)
         first_leg = decision.prefill or decision
         first_leg.context.traffic.turn += 1
         self._chooser.note_sent(decision, first_leg.seconds, None, now)

@@ -68,7 +68,9 @@ class Service:
         self.fleet = Fleet(self.index, options.max_ranks)
         self.history = DecisionHistory(self.fleet)
         self.journal = RequestJournal()
-        self.scheduler = Scheduler(Chooser(self.fleet, options.policy), self.history, options)
+        self.scheduler = Scheduler(
+            Chooser(self.fleet, options.policy), self.history, options, self.memory
+        )
         self._clock = SchedulerClock(self.scheduler)
         self.homes = ResponseHomes(HomeSearch(self.fleet).find)
         self.replica = self._join_replicas()

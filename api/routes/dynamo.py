@@ -7,6 +7,7 @@ from urllib.parse import parse_qsl
 import msgspec
 from msgspec import Meta, Struct
 
+from api.http.access import Access
 from api.http.asgi import Call, Handler, header, send_bytes
 from api.http.routes import Routes
 from api.routes.questions import checked_hashes
@@ -25,6 +26,7 @@ from router.membership.registry import Fields, WorkerRegistry
 from router.prompts.fields import without_tokens
 from router.prompts.request import Identity, Prompts, Token
 from router.state.records import Records
+from router.tenants.isolation import check_adapter, check_hashes, salt_for
 
 T = TypeVar("T")
 _Instance = Annotated[int, Meta(ge=0)]
@@ -108,12 +110,19 @@ class DynamoIndexer:
     """Answers Dynamo's indexer routes from the router's own registry and index."""
 
     def __init__(
-        self, fleet: Fleet, registry: WorkerRegistry, records: Records, prompts: Prompts
+        self,
+        fleet: Fleet,
+        registry: WorkerRegistry,
+        records: Records,
+        prompts: Prompts,
+        access: Access,
     ) -> None:
         self._fleet = fleet
         self._registry = registry
         self._records = records
         self._prompts = prompts
+        self._tenants = prompts.tenants
+        self._access = access
 
     def routes(self) -> list[Routes]:
         tags = ["Dynamo indexer drop-in"]
@@ -229,13 +238,17 @@ class DynamoIndexer:
         if tokens is None and asked.token_ids is None:
             raise _Unreadable(422, "`token_ids` must be an array.")
         model = self._model(asked.model_name, asked.routing_group)
-        identity = Identity(asked.lora_name, asked.cache_salt)
+        check_adapter(self._tenants, asked.lora_name, self._fleet.names)
+        salt = salt_for(self._tenants, self._access.tenant_of(call.scope), asked.cache_salt)
+        identity = Identity(asked.lora_name, salt or asked.cache_salt)
         prompt = self._prompts.of_tokens(tokens or pack_tokens(asked.token_ids or ()), identity)
         prompt.reusable = prompt.length  # Dynamo counts blocks held, the last token's too
         return _scores(model, asked.routing_group, prompt)
 
     async def query_by_hash(self, call: Call) -> Any:
         asked = await _decode(call, call.utf8, HashQuery)
+        is_admin = "admin" in self._access.keys_held(call.scope)
+        check_hashes(self._tenants, self._access.tenant_of(call.scope), is_admin=is_admin)
         if asked.cache_salt is not None:
             raise BadInput(
                 "", "cache_salt is not accepted by /query_by_hash; hash the blocks with it"

@@ -48,7 +48,7 @@ VLLM = EngineProfile(
     ),
     cached_tokens_fix="Start vLLM with --enable-prompt-tokens-details.",
     ignores_rank_on=("responses", "embeddings"),
-    salted_apis=_GENERATION | {"embeddings", "pooling"},
+    salted_apis=_GENERATION | {"chat_batch", "embeddings", "pooling"},
 )
 SGLANG = EngineProfile(
     "sglang",

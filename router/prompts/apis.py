@@ -28,7 +28,8 @@ APIS = {
     "/v1/embeddings": Api("embeddings", "embeddings"),
     "/v1/chat/completions/batch": Api("chat_batch", "json"),
     **dict.fromkeys(["/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score"], _POOLING),
-    **dict.fromkeys(["/classify", "/v1/classify", "/pooling", "/v2/embed"], _POOLING),
+    **dict.fromkeys(["/classify", "/v1/classify", "/pooling"], _POOLING),
+    "/v2/embed": Api("cohere_embed", "json"),  # Unlike the others, it has no `cache_salt`.
     **dict.fromkeys(["/v1/audio/transcriptions", "/v1/audio/translations"], _AUDIO),
 }
 TOKENIZER_ROUTES = {

@@ -30,7 +30,8 @@ _PROMPT_FIELDS = ("prompt", "messages", "input")
 # To overlook one of these would give a wrong answer, or let a request past a check.
 _NEVER_SKIPPED = (
     *("model", "cache_salt", "lora_name", "lora_path", "priority", "previous_response_id"),
-    *("token_ids", "block_hashes", "media", "exclude", "kv_transfer_params", "request_id"),
+    *("token_ids", "block_hashes", "media", "exclude", "request_id"),
+    *("kv_transfer_params", "ec_transfer_params"),
 )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from indexer.keys.identity import Salt, read_salt
 from router.core.errors import BadInput
-from router.tenants.salts import MIXED_PREFIX, mixed
+from router.tenants.salts import MIXED_PREFIX
 from router.tenants.spec import TenantSpec
 from router.tenants.tenant import DEFAULT_TENANT, MAX_NAME_LENGTH, Tenant
 
@@ -74,14 +74,6 @@ class TenantDirectory:
             return self.default
         return self.listed.get(name) or Tenant(name, is_listed=False)
 
-    def salt_for(self, tenant: Tenant, given: object) -> str | None:
-        """The salt that must replace the client's own, or None if the client's may stand."""
-        if not self.has_isolated:
-            return None
-        if not isinstance(given, str | None):  # SGLang would read a list of salts.
-            raise BadInput("bad_field", "`cache_salt` must be a string.")
-        if tenant.cache_salt:
-            return mixed(tenant.cache_salt, given) if given else tenant.cache_salt
-        if given and (MIXED_PREFIX in given or read_salt(given) in self._taken_salts):
-            return mixed("", given)
-        return None
+    def is_taken(self, salt: str) -> bool:
+        """Whether a salt is, or has been, an isolated tenant's, as the index would read it."""
+        return MIXED_PREFIX in salt or read_salt(salt) in self._taken_salts

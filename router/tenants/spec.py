@@ -1,5 +1,6 @@
 """A tenant as an operator writes it down."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import (
@@ -10,11 +11,14 @@ from pydantic import (
     Field,
     SecretStr,
     field_validator,
+    model_validator,
 )
 
 from router.config.options import header_safe
 from router.tenants.salts import namespace_of
 from router.tenants.tenant import MAX_NAME_LENGTH, OTHER_LABEL, Tenant
+
+_FIELD_NAME = re.compile(r"[A-Za-z_-]+")
 
 
 class TenantSpec(BaseModel):
@@ -31,6 +35,14 @@ class TenantSpec(BaseModel):
     max_requests: int | None = Field(None, ge=0)
     cache_salt: SecretStr | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _no_value_in_a_name(cls, given: Any) -> Any:
+        """The message for an unknown field would quote it, and with it a secret."""
+        if isinstance(given, dict) and not all(_FIELD_NAME.fullmatch(str(n)) for n in given):
+            raise ValueError("write each field as `name: value`, with a space after the colon")
+        return given
+
     @field_validator("name")
     @classmethod
     def _fits_a_label(cls, name: str) -> str:
@@ -43,6 +55,8 @@ class TenantSpec(BaseModel):
     @field_validator("keys", mode="before")
     @classmethod
     def _one_or_many(cls, keys: Any) -> Any:
+        if isinstance(keys, str) and "," in keys:
+            raise ValueError("write them as a list, such as [old-key, new-key]")
         return [keys] if isinstance(keys, str) else keys or []
 
     @field_validator("cache_salt", mode="before")

@@ -35,6 +35,7 @@ def start_router(cleanup):
         router = await own.enter_async_context(running(Settings(workers=specs, **settings)))
         client = Client(router.url.replace("0.0.0.0", "127.0.0.1"), settings.get("admin_key"))
         client.stop = own.aclose
+        client.picker_port = router.server.picker and router.server.picker.port
         await own.enter_async_context(client.http)
         return await client.ready()
 

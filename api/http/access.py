@@ -7,7 +7,7 @@ from pydantic import SecretStr
 from starlette.types import Scope
 
 from api.config.settings import Settings, is_loopback
-from api.http.asgi import header
+from api.http.asgi import GATEWAY_RELAY, header
 from router.core.errors import BadInput, CannotStart, Forbidden, Unauthorized
 from router.fleet.spec import WorkerSpec
 from router.tenants.directory import TenantDirectory, key_digest
@@ -56,7 +56,7 @@ class Access:
 
     def check(self, scope: Scope, need: Need) -> None:
         if need == "api":
-            if self.is_open:
+            if self.is_open or self._is_vouched_for(scope):
                 return
         elif need not in self._keys and "admin" not in self._keys:
             self._check_local(scope, need)
@@ -84,7 +84,7 @@ class Access:
         return [*held, "api"] if self._tenants.with_key(digests) else held
 
     def tenant_of(self, scope: Scope, *, from_gateway: bool = False) -> Tenant:
-        """Whose request this is. `from_gateway` is for the picker, whose callers need no key."""
+        """Whose request this is. `from_gateway` is for the picker, which needs no key here."""
         tenants = self._tenants
         if not tenants.is_shared:
             return tenants.default
@@ -97,6 +97,11 @@ class Access:
     def vet_worker(self, spec: WorkerSpec) -> None:
         if spec.api_key and not self._may_hold_worker_keys:
             raise BadInput("api_key_needed", _EXPOSES_KEY)
+
+    def _is_vouched_for(self, scope: Scope) -> bool:
+        """A gateway that names a tenant to the picker has authenticated the client itself."""
+        name = self._tenants.header
+        return GATEWAY_RELAY in scope and bool(name and (header(scope, name) or b"").strip())
 
     def _check_local(self, scope: Scope, need: Need) -> None:
         if not self._is_loopback:

@@ -1,9 +1,10 @@
 """Translates between workers and the `ip:port` endpoints that a gateway knows them by."""
 
 import ipaddress
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
 from router.fleet.spec import bracketed
@@ -27,23 +28,27 @@ def endpoint_of(worker: Worker) -> GatewayEndpoint | None:
     return _parse(worker.spec.url) if worker.spec.url else None
 
 
-def within(subset: Iterable[str] | None) -> Callable[[Worker], str | None]:
-    """Returns a test that says why a worker cannot be picked, or None if it can."""
-    allowed = None if subset is None else set(map(_parse, subset))
+@dataclass(frozen=True, slots=True)
+class EndpointSubset:
+    """The workers that a gateway allows. Equal subsets compare equal, so admission groups them."""
 
-    def why_not(worker: Worker) -> str | None:
+    allowed: frozenset[GatewayEndpoint | None] | None
+
+    @classmethod
+    def of(cls, addresses: Iterable[str] | None) -> Self:
+        return cls(None if addresses is None else frozenset(map(_parse, addresses)))
+
+    def __call__(self, worker: Worker) -> str | None:
+        """Says why the worker cannot be picked, or None if it can."""
         endpoint = endpoint_of(worker)
         if endpoint is None:
             return "not at a URL of the form http://IP:PORT, which a gateway needs"
+        if worker.needs_prefiller:
+            return "a decode worker that only the proxy can pair with a prefill worker"
+        allowed = self.allowed
         if allowed is None or endpoint in allowed or (endpoint.ip, None) in allowed:
             return None
         return "outside the gateway's subset"
-
-    return why_not
-
-
-def is_at(worker: Worker, address: str) -> bool:
-    return within([address])(worker) is None
 
 
 @lru_cache(_CACHED_ADDRESSES)

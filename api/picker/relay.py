@@ -3,13 +3,16 @@
 import time
 
 from api.http.asgi import Call, header
-from api.picker.endpoints import endpoint_of, is_at, within
+from api.picker.endpoints import EndpointSubset, endpoint_of
 from api.picker.stream import GatewayStream, ReplyHead
 from api.proxy.headers import for_client, for_worker
 from router.policy.decision import Decision
 from router.scheduling.clock import WorkerLost, while_worker_lives
 from router.scheduling.faults import Fault, fault_of_status
+from router.scheduling.misrouting import REFUSALS
 from router.scheduling.tracker import RequestTracker
+
+_REFUSAL_BYTES = 2048
 
 
 class GatewayRelay:
@@ -23,7 +26,7 @@ class GatewayRelay:
         self._headers = headers
         self._tracker = tracker
         question = tracker.request.question
-        question.why_unfit = within(stream.subset)
+        question.why_unfit = EndpointSubset.of(stream.subset)
         question.may_split = False  # A gateway sends a request to one worker only.
         tracker.request.streams &= stream.shows_chunks
 
@@ -47,6 +50,7 @@ class GatewayRelay:
         decision = tracker.assignment.decision
         endpoint = str(endpoint_of(decision.target.worker))
         await stream.send_pick(endpoint, self._worker_headers(decision), self._call.body)
+        self._call.drop_body(tracker.request.memory_bytes)
         head = await stream.read_reply_head()
         if not self._is_workers_reply(head):
             await stream.send_reply_head(head.headers)
@@ -60,8 +64,23 @@ class GatewayRelay:
             tracker.on_status(head.status)
         request_id = self._headers["x-request-id"]
         await stream.send_reply_head(for_client(head.headers, decision, request_id))
-        await stream.relay_reply(tracker.on_chunk, lambda: tracker.on_end(time.monotonic()))
+        if head.status in REFUSALS:
+            await self._relay_refusal(decision, head.status)
+        else:
+            await stream.relay_reply(tracker.on_chunk, lambda: tracker.on_end(time.monotonic()))
         return head.status
+
+    async def _relay_refusal(self, decision: Decision, status: int) -> None:
+        """This client gets the refusal even if the pick caused it, but later picks are mended."""
+        opening = bytearray()
+
+        def keep(chunk: bytes) -> None:
+            opening.extend(chunk[: _REFUSAL_BYTES - len(opening)])
+
+        def judge() -> None:
+            self._tracker.fault_of_refusal(decision, status, bytes(opening))
+
+        await self._stream.relay_reply(keep, judge)
 
     def _worker_headers(self, decision: Decision) -> dict[str, str]:
         """A worker's key is never given out, since any caller of the picker could read it."""
@@ -83,7 +102,8 @@ class GatewayRelay:
         if head.is_gateways_error:
             tracker.on_unattributed("gateway_error", time.monotonic())
             return False
-        picked = tracker.assignment.decision.target.worker
-        if head.served_by is None or is_at(picked, head.served_by):
+        if head.served_by is None:
             return True
-        return tracker.on_rerouted(within([head.served_by]), time.monotonic())
+        why_not = EndpointSubset.of([head.served_by])
+        is_as_picked = why_not(tracker.assignment.decision.target.worker) is None
+        return is_as_picked or tracker.on_rerouted(why_not, time.monotonic())

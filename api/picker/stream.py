@@ -11,6 +11,7 @@ from starlette.types import Scope
 
 from api.http.asgi import ClientLeft, Headers
 from api.picker import ext_proc_pb2 as pb
+from api.picker.messages import metadata_value, replace_headers, split_headers
 from router.core.errors import RouterError
 
 _DESTINATION = "x-gateway-destination-endpoint"
@@ -18,8 +19,7 @@ _LB_METADATA = "envoy.lb"
 _SUBSET_METADATA = "envoy.lb.subset_hint"
 _PIECE_BYTES = 62_000  # Some gateways refuse a piece of 64 KB.
 _SLOWEST_BYTES_A_SECOND = 1024
-# The gateway frames each of its connections itself, so these headers are left to it.
-_FRAMING = frozenset(b"host content-length transfer-encoding connection te expect".split())
+_LAST_EVENT = b"data: [DONE]\n\n"
 
 
 class UnsupportedGateway(RouterError):
@@ -52,8 +52,10 @@ class GatewayStream:
     """Owns the order and shape of the messages for one request, in either body mode.
 
     Call `read_head`, `read_body_piece` and `send_pick`, or else `send_immediate`. Then call
-    `read_reply_head`, `send_reply_head` and `relay_reply`. Each raises `ClientLeft` if the
-    gateway ends the stream, which it does alike for a departed client and a dead worker.
+    `read_reply_head`, `send_reply_head` and `relay_reply`, and last `close`.
+
+    Each raises `ClientLeft` if the gateway ends the stream, which it does alike for a departed
+    client and a dead worker.
     """
 
     def __init__(self, context: Any, timeout_seconds: float) -> None:
@@ -64,7 +66,8 @@ class GatewayStream:
         self._reply_mode = pb.FULL_DUPLEX_STREAMED
         self._headers: Headers = []
         self._is_reply_empty = False
-        self._is_reply_whole = False
+        self._is_finished = False
+        """Whether the client has its whole answer once the message now being sent arrives."""
         self._buffered_body = b""
         self._has_body = False
         self._has_trailers = False
@@ -90,7 +93,7 @@ class GatewayStream:
             self._reply_mode = message.protocol_config.response_body_mode
         self._has_body = not message.request_headers.end_of_stream
         self._note_subset(message)
-        pseudo, self._headers = _split_headers(message.request_headers)
+        pseudo, self._headers = split_headers(message.request_headers)
         path, _, query = pseudo.get(":path", b"").partition(b"?")
         return {
             "type": "http",
@@ -146,7 +149,7 @@ class GatewayStream:
         # A gateway that keeps this header must have it right for a body that has gained a salt.
         if any(name == b"content-length" for name, _ in self._headers):
             wanted.append((b"content-length", b"%d" % len(body)))
-        _replace_headers(answer.header_mutation, self._headers, wanted)
+        replace_headers(answer.header_mutation, self._headers, wanted)
         answer.clear_route_cache = True
         # Some gateways read the header, and others this metadata.
         message.dynamic_metadata.update({_LB_METADATA: {_DESTINATION: endpoint}})
@@ -161,7 +164,8 @@ class GatewayStream:
         message = pb.ProcessingResponse()
         message.immediate_response.status.code = status
         message.immediate_response.body = body
-        _replace_headers(message.immediate_response.headers, [], headers)
+        replace_headers(message.immediate_response.headers, [], headers)
+        self._is_finished = True
         await self._write(message)
 
     async def read_reply_head(self) -> ReplyHead:
@@ -169,8 +173,8 @@ class GatewayStream:
             # The buffered mode sends a request's trailers after the pick.
             await self._write(pb.ProcessingResponse(request_trailers={}))
         self._is_reply_empty = message.response_headers.end_of_stream
-        pseudo, self._headers = _split_headers(message.response_headers)
-        served_by = _metadata(message, _LB_METADATA, f"{_DESTINATION}-served")
+        pseudo, self._headers = split_headers(message.response_headers)
+        served_by = metadata_value(message, _LB_METADATA, f"{_DESTINATION}-served")
         status = pseudo.get(":status", b"")
         return ReplyHead(
             int(status) if status.isdigit() else 502,
@@ -182,7 +186,7 @@ class GatewayStream:
         message = pb.ProcessingResponse()
         answer = message.response_headers.response
         answer.SetInParent()
-        _replace_headers(answer.header_mutation, self._headers, headers)
+        replace_headers(answer.header_mutation, self._headers, headers)
         await self._write(message)
 
     async def relay_reply(
@@ -194,9 +198,20 @@ class GatewayStream:
         taught us.
         """
         if self._is_reply_empty:
-            return on_end()
+            self._end_reply(on_end)
+            return
         if self._reply_mode == pb.NONE:
-            return None
+            self._end_reply(lambda: None)
+            return
+        try:
+            await self._relay_chunks(on_chunk, on_end)
+        except ClientLeft:
+            if not self._is_finished:
+                raise
+
+    async def _relay_chunks(
+        self, on_chunk: Callable[[bytes], None], on_end: Callable[[], None]
+    ) -> None:
         while True:
             message = await self._read()
             if message.HasField("response_trailers"):
@@ -206,7 +221,8 @@ class GatewayStream:
             is_last = message.response_body.end_of_stream
             if chunk:
                 on_chunk(chunk)
-            if is_last:
+            # OpenAI's clients leave as soon as they have read this, before the reply's own end.
+            if is_last or chunk.endswith(_LAST_EVENT):
                 self._end_reply(on_end)
             if self._reply_mode == pb.FULL_DUPLEX_STREAMED:
                 await self._return_body("response_body", chunk, is_last=is_last)
@@ -215,11 +231,17 @@ class GatewayStream:
             if is_last:
                 return None
 
+    async def close(self) -> None:
+        """A gateway takes a clean end as leave to go on without us, so an early end is an error."""
+        if not self._is_finished:
+            await self._context.abort(grpc.StatusCode.ABORTED, "The request did not finish.")
+
     def _end_reply(self, on_end: Callable[[], None]) -> None:
         # A gateway may cancel the stream as soon as it has the last message, which is no abort.
-        self._is_reply_whole = True
-        self.on_lost = None
-        on_end()
+        if not self._is_finished:
+            self._is_finished = True
+            self.on_lost = None
+            on_end()
 
     async def _return_body(self, phase: str, body: bytes, *, is_last: bool) -> None:
         for start in range(0, len(body) or 1, _PIECE_BYTES):
@@ -230,7 +252,7 @@ class GatewayStream:
             await self._write(message)
 
     def _note_subset(self, message: pb.ProcessingRequest) -> None:
-        hint = _metadata(message, _SUBSET_METADATA, f"{_DESTINATION}-subset")
+        hint = metadata_value(message, _SUBSET_METADATA, f"{_DESTINATION}-subset")
         if hint is not None:
             is_list = hasattr(hint, "values")
             listed = ",".join(map(str, hint)) if is_list else str(hint)
@@ -276,47 +298,4 @@ class GatewayStream:
         try:
             await self._context.write(message)
         except grpc.aio.BaseError:
-            if not self._is_reply_whole:
-                raise ClientLeft from None
-
-
-def _metadata(message: pb.ProcessingRequest, namespace: str, key: str) -> Any:
-    fields = message.metadata_context.filter_metadata.get(namespace)
-    return fields[key] if fields is not None and key in fields else None
-
-
-def _split_headers(message: pb.HttpHeaders) -> tuple[dict[str, bytes], Headers]:
-    """Returns HTTP/2's pseudo-headers, such as `:path`, and then the others."""
-    pseudo = {}
-    headers = []
-    for header in message.headers.headers:
-        value = header.raw_value or header.value
-        if header.key.startswith(":"):
-            pseudo[header.key] = value
-        else:
-            headers.append((header.key.lower().encode(), value))
-    return pseudo, headers
-
-
-def _replace_headers(mutation: pb.HeaderMutation, given: Headers, wanted: Headers) -> None:
-    """Fills `mutation` with the changes that turn `given` into `wanted`."""
-    before = _joined(given)
-    after = _joined(wanted)
-    dropped = before.keys() - after.keys() - _FRAMING
-    mutation.remove_headers.extend(name.decode() for name in dropped)
-    for name, value in after.items():
-        if before.get(name) != value:
-            _set_header(mutation, name, value)
-
-
-def _joined(headers: Headers) -> dict[bytes, bytes]:
-    joined: dict[bytes, bytes] = {}
-    for name, value in headers:
-        joined[name] = joined[name] + b", " + value if name in joined else value
-    return joined
-
-
-def _set_header(mutation: pb.HeaderMutation, name: bytes, value: bytes) -> None:
-    option = mutation.set_headers.add(append_action=pb.OVERWRITE_IF_EXISTS_OR_ADD)
-    option.header.key = name.decode()
-    option.header.raw_value = value
+            raise ClientLeft from None

@@ -102,8 +102,7 @@ class UnscheduledProxy:
             scope["method"],
             URL(f"{worker.spec.url}{scope['path']}{'?' if query else ''}{query}", encoded=True),
             data=call.body or None,
-            # The picker's callers show the router no key, so they must bring the engine's own.
-            headers=headers if GATEWAY_RELAY in scope else with_key(headers, worker),
+            headers=with_key(headers, worker),
             timeout=timeout,
             allow_redirects=False,
         )

@@ -82,6 +82,10 @@ class Exchange:
         await self.send(response_headers=_headers(head))
         assert (await self.call.read()).HasField("response_headers")
 
+    async def reply_chunk(self, chunk):
+        await self.send(response_body={"body": chunk})
+        await self.call.read()
+
     async def reply(self, body, status=200):
         await self.reply_head(status)
         await self.send(response_body={"body": json.dumps(body).encode(), "end_of_stream": True})

@@ -28,9 +28,8 @@ def start_gateway(start_router, start_envoy):
     """Returns the clients of an Envoy, and of the router that picks for it."""
 
     async def start(*workers, envoy=lambda config: None, **settings):
-        port = free_port()
-        router = await start_router(*workers, picker_port=port, **settings)
-        return await start_envoy(port, envoy), router
+        router = await start_router(*workers, picker_port=0, **settings)
+        return await start_envoy(router.picker_port, envoy), router
 
     return start
 
@@ -40,10 +39,8 @@ def start_picker(start_router, cleanup):
     """Returns a router whose `exchange()` opens an ext_proc stream, with no Envoy between."""
 
     async def start(*workers, **settings):
-        port = free_port()
-        router = await start_router(*workers, picker_port=port, picker_tls=False, **settings)
-        open_channel = await cleanup.enter_async_context(channel(port))
-        router.picker_port = port
+        router = await start_router(*workers, picker_port=0, picker_tls=False, **settings)
+        open_channel = await cleanup.enter_async_context(channel(router.picker_port))
         router.exchange = lambda: Exchange(open_channel)
         return router
 

@@ -98,6 +98,20 @@ async def test_a_streams_usage_is_checked_against_the_prediction(start_gateway, 
     assert (accuracy["exact_replies"], accuracy["actual_tokens"]) == (2, 96)
 
 
+async def test_a_client_that_leaves_at_the_last_event_was_served(start_gateway, start_worker):
+    async def slow_to_end(request):
+        response = await open_stream(request)
+        await response.write(b"data: [DONE]\n\n")
+        await hang(request)
+
+    gateway, router = await start_gateway(await start_worker(routes={COMPLETIONS: slow_to_end}))
+    async with gateway.http.post(COMPLETIONS, json=STREAM) as response:
+        await response.content.readuntil(b"[DONE]")
+    await router.until(lambda: router.metric("requests_total", route="completions"), 1)
+    assert await router.metric("requests_total", route="completions", status="200") == 1
+    assert await router.metric("replies_total") == 1
+
+
 @BODY_MODES
 async def test_a_body_of_8_mb_arrives_unchanged(start_gateway, start_worker, modes):
     worker = await start_worker(routes={COMPLETIONS: answer()})
@@ -194,6 +208,24 @@ async def test_a_client_cannot_name_its_destination(start_gateway, start_worker,
     assert (seen.headers["x-other"], outsider.seen) == ("kept", [])
 
 
+async def test_the_router_answers_for_a_tokenizer_and_fails_closed(start_gateway, start_worker):
+    async def cut_short(request):
+        await open_stream(request)
+        await hang_up(request)
+
+    worker = await start_worker(key="w")
+    outsider = await start_worker()
+    gateway, _ = await start_gateway(worker, worker_key="w")
+    body = {"model": "demo", "prompt": "two words"}
+    headers = {"x-gateway-destination-endpoint": outsider.id}
+    assert len((await gateway.post("/tokenize", body, headers)).json["tokens"]) == 2
+    worker.routes["/tokenize"] = cut_short
+    assert (await gateway.post("/tokenize", body, headers)).status >= 500
+    worker.routes["/tokenize"] = answer({"tokens": "x" * (17 << 20)})
+    assert "16 MiB" in (await gateway.post("/tokenize", body, headers)).message
+    assert outsider.seen == []
+
+
 async def test_a_subset_hint_limits_the_choice(start_gateway, start_worker):
     workers = {worker.id for worker in [await start_worker(), await start_worker()]}
     gateway, _ = await start_gateway(*workers, envoy=lambda c: c.subset_from_header("x-subset"))
@@ -260,7 +292,7 @@ async def test_requests_on_a_frozen_worker_are_ended(start_gateway, start_worker
     assert await router.active() == 0
 
 
-async def test_after_1000_aborts_load_is_zero(start_gateway, start_worker):
+async def test_after_1000_aborts_load_is_zero(start_gateway, start_worker, caplog):
     async def by_prompt(request):
         return await (stream_for_ever if (await request.json())["prompt"][0] % 2 else hang)(request)
 
@@ -276,6 +308,7 @@ async def test_after_1000_aborts_load_is_zero(start_gateway, start_worker):
     await router.until(lambda: router.metric("requests_total", status="499"), 1000)
     view = await router.worker(worker.id)
     assert (view["state"], view["active_requests"], view["backlog_seconds"]) == ("ready", 0, 0)
+    assert [r.message for r in caplog.records if r.levelname == "ERROR"] == []
 
 
 @pytest.mark.parametrize("signals", [1, 2])

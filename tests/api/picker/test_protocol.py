@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 from router.core.errors import CannotStart
-from tests.support.engines import COMPLETIONS
+from tests.support.engines import COMPLETIONS, without_events
 from tests.support.events import stored_prompt
 from tests.support.ext_proc import EXT_PROC, Exchange, channel, health
 from tests.support.router import clean_environment, free_port
@@ -82,12 +82,16 @@ async def test_a_worker_with_a_host_name_cannot_be_picked(start_picker, start_wo
     assert "http://IP:PORT" in refused.error["message"]
 
 
-async def test_the_rank_that_holds_the_prompt_is_pinned(start_picker, start_worker):
-    worker = await start_worker()
+async def test_the_rank_that_holds_the_prompt_is_pinned_and_a_refusal_noted(
+    start_picker, start_worker
+):
+    worker = await start_worker(routes=without_events())
     router = await start_picker(worker)
     await router.push(worker.id, stored_prompt(BODY["prompt"]), rank=1)
     picked = await router.exchange().request(COMPLETIONS, BODY, {"x-data-parallel-rank": "0"})
     assert picked.set_headers["x-data-parallel-rank"] == "1"
+    await picked.reply({"error": "data_parallel_rank 1 is out of range"}, status=400)
+    assert await router.metric("fallbacks_total", kind="rank_refused") == 1
 
 
 async def test_the_routers_key_is_checked_and_no_key_is_given_out(start_picker, start_worker):

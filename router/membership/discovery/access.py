@@ -49,8 +49,12 @@ def account_access() -> ClusterAccess:
 
 
 def read_text(path: Path) -> str:
+    return read_bytes(path).decode("utf-8-sig", errors="replace").strip()
+
+
+def read_bytes(path: Path) -> bytes:
     try:
-        return path.read_text(encoding="utf-8", errors="replace").strip()
+        return path.read_bytes()
     except OSError as error:
         raise NoAccess(f"{path} cannot be read ({error.strerror})") from None
 

@@ -9,7 +9,13 @@ import msgspec
 import yaml
 from msgspec import Struct, field
 
-from router.membership.discovery.access import ClusterAccess, NoAccess, read_text, tls_context
+from router.membership.discovery.access import (
+    ClusterAccess,
+    NoAccess,
+    read_bytes,
+    read_text,
+    tls_context,
+)
 
 T = TypeVar("T")
 _PLUGIN_SECONDS = 30.0
@@ -117,7 +123,7 @@ class Kubeconfig:
 
 def _parse(path: Path) -> _KubeconfigFile:
     try:
-        return msgspec.convert(yaml.safe_load(read_text(path)) or {}, _KubeconfigFile)
+        return msgspec.convert(yaml.safe_load(read_bytes(path)) or {}, _KubeconfigFile)
     except yaml.YAMLError:
         # The parser's own message is dropped, because it may quote a token.
         raise NoAccess(f"{path} is not YAML") from None

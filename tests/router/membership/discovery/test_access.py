@@ -57,6 +57,16 @@ async def test_switching_context_does_not_move_a_running_router(api, discover, t
     assert lists == [{}]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+async def test_a_kubeconfig_saved_on_windows_is_read(api, tmp_path, encoding):
+    path = write_kubeconfig(tmp_path / "config", {"server": api.url}, {"token": api.token})
+    path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    (discovery,) = discoveries(RouterOptions(discover_pods="app=vllm", kubeconfig=path))
+    async with following(discovery) as lists:
+        await until(lambda: lists or discovery.error)
+    assert lists == [{}]
+
+
 async def test_the_files_of_the_kubeconfig_variable_are_merged(api, tmp_path, monkeypatch):
     write_kubeconfig(tmp_path / "shared", {"server": api.url}, {"token": "overridden"})
     users = [{"name": "u", "user": {"token": api.token}}]

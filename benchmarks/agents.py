@@ -131,7 +131,9 @@ def in_front(name, options):
         command = [Path(sys.executable).with_name(_OURS), "serve"]
         command += [f"--worker={url}" for url in options.engine]
     else:
-        command = [getattr(options, name.replace("-", "_")), "--policy", "cache_aware"]
+        is_sglang = name == "sglang-router"
+        command = [options.sglang_router, "launch"] if is_sglang else [options.vllm_router]
+        command += ["--policy", "cache_aware"]
         command += ["--worker-urls", *options.engine, "--prometheus-host", "127.0.0.1"]
         command += ["--prometheus-port", free_port()]
     with serving([*command, "--host", "127.0.0.1"], options.port or free_port()) as server:

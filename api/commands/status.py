@@ -83,6 +83,16 @@ def _show_outcomes(console: Console, outcomes: Json) -> None:
         console.print(plain(line), soft_wrap=True)
 
 
+def _describe_pressure(pressure: Json) -> str:
+    line = f"{pressure['model']}: saturation {pressure['saturation']:.0%}, admission "
+    if not pressure["is_admission_on"]:
+        return line + "off"
+    line += f"on, {pressure['cold_requests']:,} cold request(s) waiting"
+    if unsized := pressure["unsized_workers"]:
+        line += f". It sets no limit on {unsized} worker(s) of unknown size: give `capacity_tokens`"
+    return line
+
+
 def _show(console: Console, url: str, data: Json) -> None:
     heading = (
         f"kvrouter {data['version']} at {url}: policy {data['policy']}, "
@@ -91,6 +101,8 @@ def _show(console: Console, url: str, data: Json) -> None:
     console.print(plain(heading), soft_wrap=True)
     if "outcomes" in data:  # An older router does not send them.
         _show_outcomes(console, data["outcomes"])
+    for pressure in data.get("pressure", ()):
+        console.print(plain(_describe_pressure(pressure)), soft_wrap=True)
     table = Table(box=None, pad_edge=False)
     for name in ("worker", "model", "state"):
         table.add_column(name, overflow="fold")

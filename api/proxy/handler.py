@@ -1,14 +1,11 @@
 """The proxy's routes. `Proxy.forward` is a request's whole path, from its body to its reply."""
 
-import asyncio
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 from api.http.access import Access
-from api.http.asgi import GATEWAY_RELAY, Call, ClientLeft, header
-from api.http.direct import connection_of
+from api.http.asgi import GATEWAY_RELAY, Call, header
+from api.http.departure import while_client_stays as while_client_stays
 from api.http.routes import Routes
 from api.proxy.headers import forwardable, log_fields
 from api.proxy.relay import AttemptFailed, Relay, WholeReply
@@ -107,22 +104,3 @@ class Proxy:
             return await self._parser.parse(api, call.utf8, tenant, call.charge)
         content_type = (header(call.scope, b"content-type") or b"").decode("latin-1")
         return self._parser.parse_form(api, call.body, content_type, tenant)
-
-
-@contextmanager
-def while_client_stays(call: Call) -> Iterator[None]:
-    """Interrupt the block with `ClientLeft` if the client disconnects."""
-    task = asyncio.current_task()
-    assert task is not None
-
-    connection = connection_of(call.scope)
-    if not connection.watch(task.cancel):
-        raise ClientLeft
-    try:
-        yield
-    except asyncio.CancelledError:
-        if connection.is_lost and not task.uncancel():
-            raise ClientLeft from None
-        raise
-    finally:
-        connection.on_lost = None

@@ -84,12 +84,16 @@ def from_worker(replied: Headers, worker: Worker, request_id: str) -> list[tuple
     return headers
 
 
-def for_client(replied: Headers, decision: Decision, request_id: str) -> list[tuple[bytes, bytes]]:
+def for_client(
+    replied: Headers, decision: Decision, request_id: str, held_seconds: float = 0.0
+) -> list[tuple[bytes, bytes]]:
     headers = from_worker(replied, decision.target.worker, request_id)
     headers += [
         (b"x-kvrouter-overlap-tokens", b"%d" % (decision.prefill or decision).overlap_tokens),
         (b"x-kvrouter-reason", decision.reason.encode()),
     ]
+    if held_seconds:
+        headers.append((b"x-kvrouter-held-seconds", b"%.3f" % held_seconds))
     if decision.prefill:
         headers.append((b"x-kvrouter-prefill-worker", decision.prefill.target.worker.header_id))
     return headers

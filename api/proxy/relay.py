@@ -120,7 +120,8 @@ class Relay:
 
     def _reply_headers(self, response: Reply) -> list[tuple[bytes, bytes]]:
         decision = self._tracker.assignment.decision
-        return for_client(response.headers, decision, self._headers["x-request-id"])
+        held_seconds = self._tracker.record.held_seconds(time.monotonic())
+        return for_client(response.headers, decision, self._headers["x-request-id"], held_seconds)
 
     async def _read_whole(self, response: Reply, leg: Decision) -> WholeReply:
         """Raises `AttemptFailed`, with the reply, if it is not one for the client."""

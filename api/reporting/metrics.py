@@ -19,6 +19,7 @@ from prometheus_client.registry import Collector
 from api.reporting.request_metrics import request_families
 from api.reporting.views import blocks_by_tier
 from router.fleet.worker import Worker
+from router.scheduling.pressure import Pressure, pressures
 from router.service.problems import router_problems
 from router.service.service import Service
 from router.telemetry.history import Histogram
@@ -108,6 +109,18 @@ _BY_WORKER: dict[str, tuple[str, Callable[[Worker, float], _Values]]] = {
         "Checked replies' reported cached tokens.",
         lambda w, _: w.accuracy.actual_tokens,
     ),
+}
+
+
+_BY_MODEL: dict[str, tuple[str, Callable[[Pressure], float]]] = {
+    "saturation": ("Demand over capacity; above 1, add workers.", lambda p: p.saturation),
+    "admission_on": ("1 while the admission rule applies.", lambda p: p.is_admission_on),
+    "caches_oversubscribed": (
+        "1 while cold requests wait for room.",
+        lambda p: p.is_oversubscribed,
+    ),
+    "cold_requests": ("Cold requests waiting.", lambda p: p.cold_requests),
+    "cold_wait_seconds": ("The longest wait among them.", lambda p: p.longest_wait_seconds),
 }
 
 
@@ -233,6 +246,9 @@ class Metrics:
                 self._fallbacks(),
             ),
         ]
+        models = pressures(service.fleet, service.scheduler, time.monotonic())
+        for name, (help, read) in _BY_MODEL.items():
+            table.append((f"{name}{{model}}", help, {p.model: read(p) for p in models}))
         for declared, help, values in table:
             yield _add(_family(declared, help), values)
         yield _histogram("decision_seconds", "Time to match and choose.", history.decision_seconds)

@@ -16,6 +16,7 @@ from api.reporting.views import prefix_view
 from api.routes.workers import worker_views
 from router.core.errors import Unavailable
 from router.fleet.fleet import Fleet
+from router.scheduling.pressure import pressures
 from router.service.problems import router_problems
 from router.service.service import Service
 from router.telemetry.history import HISTORY_STEP_SECONDS
@@ -85,6 +86,10 @@ def overview_routes(service: Service, needs_api_key: Callable[[], bool]) -> Rout
             "models": service.fleet.names,
             "replicas": 1 + (len(service.replica.load.heard_at) if service.replica else 0),
             "held_requests": service.scheduler.queue.size,
+            "pressure": [
+                pressure._asdict()
+                for pressure in pressures(service.fleet, service.scheduler, time.monotonic())
+            ],
             "blocks": service.index.blocks,
             "max_blocks": service.index.max_blocks,
             "problems": [problem._asdict() for problem in router_problems(service)],

@@ -10,6 +10,7 @@ from starlette.types import Scope
 from api.http.access import Access
 from api.http.asgi import Call, send_bytes
 from api.http.routes import Routes
+from api.routes.waiting import reserve_in_turn
 from indexer.blocks.tables import ANY_TIER, NO_MATCH
 from indexer.events.decode import DECODE_ERRORS
 from indexer.kernel import cut_tokens
@@ -26,7 +27,7 @@ from router.prompts.fields import DecodedBody, bad_json, decode_body
 from router.prompts.request import Identity, Prompts, Token
 from router.prompts.text import ApiName
 from router.scheduling.scheduler import Scheduler
-from router.scheduling.submission import Submission
+from router.scheduling.submission import Assignment, Submission
 from router.telemetry.history import candidates_of
 from router.telemetry.recorder import Recorder
 from router.telemetry.requests.record import RequestRecord
@@ -69,6 +70,7 @@ class RouteQuestion(OverlapQuestion, gc=False):
     policy: str | None = None
     exclude: Annotated[list[str], Meta(max_length=65_536)] | None = None
     reserve: bool | None = None
+    wait: Annotated[bool, Meta(description="With `reserve`: hold it until its turn.")] | None = None
     explain: bool | None = None
 
 
@@ -80,6 +82,7 @@ class RouteAnswer(Struct, omit_defaults=True, gc=False):
     overlap_tokens: int
     reason: str
     reservation: str | None = None
+    held_seconds: float | None = None
     prefill: str | None = None
     prefill_url: str | None = None
     prefill_dp_rank: int | None = None
@@ -165,7 +168,13 @@ class Questions:
         asked, question = await self._read(call, "route")
         call.drop_body(2 * len(question.prompt.tokens))
         call.record.on_parsed(question, time.monotonic())
-        return await send_bytes(call.send, 200, self._answer(asked, question, call.record))
+        if asked.wait and not asked.explain:
+            _apply_options(asked, question)
+            assignment = await reserve_in_turn(self._scheduler, question, call)
+            answer = self._reserved(assignment, call.record)
+        else:
+            answer = self._answer(asked, question, call.record)
+        return await send_bytes(call.send, 200, answer)
 
     def route_at_once(self, scope: Scope, body: bytes) -> bytes | None:
         """Answer a question with `token_ids`, unless a pool or a worker must be asked first."""
@@ -174,7 +183,7 @@ class Questions:
             return None
         asked = _questions.decode(body)
         self._check(scope, asked, tokens)
-        if not self._fleet.serves(asked.model):
+        if asked.wait or not self._fleet.serves(asked.model):
             return None
         model, identity = self._identify(asked)
         if model.pools:
@@ -193,32 +202,41 @@ class Questions:
         self, asked: RouteQuestion, question: Question, record: RequestRecord | None = None
     ) -> bytes:
         now = time.monotonic()
-        question.policy = asked.policy
-        if asked.exclude:
-            question.exclude = frozenset(asked.exclude)
+        _apply_options(asked, question)
         if asked.explain:
             return _encode(_explained(self._scheduler.decide(question, now, explain=True)))
         if asked.reserve:
             submission = Submission(question, watched=True, expires=True)
             assignment = self._scheduler.submit(submission, now)
             assert assignment is not None
-            decision = assignment.decision
-            answer = _answer_of(decision)
-            answer.reservation = assignment.reservation.id
-        else:
-            decision = self._scheduler.decide(question, now)
-            self._scheduler.charge(decision, now)
-            answer = _answer_of(decision)
-        if record:
-            record.on_assigned(decision, 0.0, now)
-        if self._recorder:
-            self._recorder.note(question.prompt, time.time(), 0)
+            return self._reserved(assignment, record)
+        decision = self._scheduler.decide(question, now)
+        self._scheduler.charge(decision, now)
+        self._note(decision, 0.0, record)
+        return _encode(_answer_of(decision))
+
+    def _reserved(self, assignment: Assignment, record: RequestRecord | None) -> bytes:
+        self._note(assignment.decision, assignment.held_seconds, record)
+        answer = _answer_of(assignment.decision)
+        answer.reservation = assignment.reservation.id
+        if assignment.held_seconds:
+            answer.held_seconds = round(assignment.held_seconds, 3)
         return _encode(answer)
+
+    def _note(self, decision: Decision, held_seconds: float, record: RequestRecord | None) -> None:
+        if record:
+            record.on_assigned(decision, held_seconds, time.monotonic())
+        if self._recorder:
+            self._recorder.note(decision.context.prompt, time.time() - held_seconds, 0)
 
     def _check(self, scope: Scope, asked: RouteQuestion, tokens: bytes | None) -> None:
         """`tokens` were cut out of the body, and left null in their field."""
         if asked.explain:
             self._access.check(scope, "admin")
+        if asked.wait and not asked.reserve:
+            raise BadInput(
+                "bad_field", '`wait` needs `"reserve": true`, so that its load is known.'
+            )
         forms = (tokens, asked.token_ids, asked.prompt, asked.messages, asked.block_hashes)
         given = len(forms) - forms.count(None)
         if given != 1 and (given or asked.input is None):
@@ -276,6 +294,12 @@ def checked_hashes(hashes: list[int]) -> bytes:
     if hashes and not -(2**63) <= min(hashes) <= max(hashes) < 2**64:
         raise BadInput("bad_field", "Each of `block_hashes` must fit in 64 bits.")
     return pack_hashes(hashes)
+
+
+def _apply_options(asked: RouteQuestion, question: Question) -> None:
+    question.policy = asked.policy
+    if asked.exclude:
+        question.exclude = frozenset(asked.exclude)
 
 
 def _api_of(asked: RouteQuestion, body: DecodedBody) -> Api:

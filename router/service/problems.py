@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 
+from router.scheduling.pressure import pressures
 from router.service.service import Service
 from router.telemetry.problems import Problem
 
@@ -15,6 +16,7 @@ def router_problems(service: Service) -> Iterator[Problem]:
         yield Problem("no_workers", "There are no workers. Give --worker URL, or POST /v1/workers.")
     if limit := service.tracking.limits.problem(time.monotonic()):
         yield Problem("router_limit", limit)
+    yield from _oversubscriptions(service)
     if service.replica and service.replica.link.error:
         yield Problem(
             "redis_down",
@@ -51,3 +53,15 @@ def router_problems(service: Service) -> Iterator[Problem]:
         )
     if service.recorder and service.recorder.error:
         yield Problem("record_failed", f"--record cannot write: {service.recorder.error}.")
+
+
+def _oversubscriptions(service: Service) -> Iterator[Problem]:
+    for pressure in pressures(service.fleet, service.scheduler, time.monotonic()):
+        if pressure.is_oversubscribed:
+            yield Problem(
+                "caches_oversubscribed",
+                f"The sessions of {pressure.model} no longer fit in its workers' caches. Cached "
+                f"ones keep running, while {pressure.cold_requests:,} cold request(s) wait, the "
+                f"longest for {pressure.longest_wait_seconds:.0f} s. "
+                "More workers or CPU offload would help.",
+            )

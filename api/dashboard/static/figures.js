@@ -20,6 +20,11 @@ function errorFigure({ requests, errors, failures }) {
   return shown;
 }
 
+function saturationNote(pressure) {
+  const highest = Math.max(0, ...pressure.map((model) => model.saturation));
+  return highest < 0.01 ? "" : `, ${Math.round(100 * highest)}% saturated`;
+}
+
 export function showFigures(data) {
   const recent = recentRates(data);
   const ready = data.workers.filter((worker) => worker.state === "ready").length;
@@ -39,7 +44,7 @@ export function showFigures(data) {
     figure(
       "Workers ready",
       `${count(ready)} of ${count(data.workers.length)}`,
-      plural(data.models.length, "model"),
+      plural(data.models.length, "model") + saturationNote(data.pressure),
     ),
     figure(
       "Blocks indexed",

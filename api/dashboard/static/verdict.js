@@ -35,6 +35,7 @@ export function verdictOf(data) {
     ofFleet(data) ??
     ofFailures(failures) ??
     ofPolicy(data) ??
+    ofPressure(data, recent) ??
     ofProblems(data, recent) ??
     ofQuiet(data, recent) ??
     ofHits(data, recent);
@@ -86,6 +87,12 @@ function ofPolicy({ policy }) {
     "Cache routing is off",
     `The ${policy} policy ignores what the workers hold. Start the router with \`--policy balanced\`.`,
   );
+}
+
+/** The list of problems below the verdict has each model's figures. */
+function ofPressure({ pressure }, recent) {
+  if (!pressure.some((model) => model.is_oversubscribed)) return null;
+  return verdict("warn", "The caches are oversubscribed", evidence(recent));
 }
 
 function ofProblems(data, recent) {

@@ -16,7 +16,7 @@ from prometheus_client.metrics_core import (
 )
 from prometheus_client.registry import Collector
 
-from api.reporting.request_metrics import request_families
+from api.reporting.request_metrics import ready_workers, request_families, tenant_families
 from api.reporting.views import blocks_by_tier
 from router.fleet.worker import Worker
 from router.scheduling.pressure import Pressure, pressures
@@ -186,7 +186,8 @@ class Metrics:
                 await asyncio.sleep(0)
         pieces = [generate_latest(_Collected([*self._of_router(), *self._process.collect()]))]
         by_model = request_families(list(self._service.journal.totals.series.items()))
-        for family in chain(families.values(), by_model):
+        by_tenant = tenant_families(self._service.scheduler.accounts.by_label)
+        for family in chain(families.values(), by_model, by_tenant):
             for piece in _text_in_pieces(family):
                 pieces.append(piece)
                 await asyncio.sleep(0)
@@ -251,6 +252,7 @@ class Metrics:
             table.append((f"{name}{{model}}", help, {p.model: read(p) for p in models}))
         for declared, help, values in table:
             yield _add(_family(declared, help), values)
+        yield ready_workers(service.fleet)
         yield _histogram("decision_seconds", "Time to match and choose.", history.decision_seconds)
         yield _histogram(
             "time_to_first_token_seconds",

@@ -1,11 +1,18 @@
-"""The metrics of forwarded requests, by model and tenant."""
+"""The metrics by model and by tenant."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
-from prometheus_client.metrics_core import CounterMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.metrics_core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 
+from router.fleet.fleet import Fleet
 from router.telemetry.requests.totals import RequestSeries
+from router.tenants.accounts import TenantUsage
 
 SeriesByLabels = list[tuple[tuple[str, str], RequestSeries]]
 _LABELS = ("model", "tenant")
@@ -29,6 +36,28 @@ _HISTOGRAMS = {
     "request_first_token_seconds": ("first_token", "From arrival to a stream's first token."),
     "request_duration_seconds": ("duration", "From arrival to the end of a served request."),
 }
+_BY_TENANT = {
+    "tenant_weight": ("weight", "Its weight."),
+    "tenant_active_requests": ("in_flight", "Its requests and reservations in flight."),
+    "tenant_held_requests": ("held", "Its requests waiting in the router."),
+    "tenant_prefill_seconds_total": ("prefill_seconds", "Expected prefill time of all it sent."),
+}
+
+
+def tenant_families(usages: Mapping[str, TenantUsage]) -> Iterator[Metric]:
+    for name, (attribute, help) in _BY_TENANT.items():
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"kvrouter_{name}", help, labels=["tenant"])
+        for tenant, usage in usages.items():
+            family.add_metric([tenant], getattr(usage, attribute))
+        yield family
+
+
+def ready_workers(fleet: Fleet) -> Metric:
+    family = GaugeMetricFamily("kvrouter_ready_workers", "Those that can serve.", labels=["model"])
+    for name in dict.fromkeys(worker.model for worker in fleet.workers.values() if worker.model):
+        family.add_metric([name], len({target.worker for target in fleet.model(name).servers}))
+    return family
 
 
 def request_families(table: SeriesByLabels) -> Iterator[Metric]:

@@ -9,6 +9,7 @@ pytestmark = pytest.mark.slow
 OWN = 'namespace="llm",job="demo-kvrouter"'
 NEIGHBOUR = 'namespace="llm",job="other-kvrouter"'
 FIRST_TOKEN = "kvrouter_time_to_first_token_seconds_bucket"
+OUTCOMES = "kvrouter_request_outcomes_total"
 
 # A sample a minute. `0+60x40` counts up by 60, forty times.
 HEALTHY = {
@@ -16,6 +17,17 @@ HEALTHY = {
     ("kvrouter_worker_state", 'worker="a",state="ready"'): "1x40",
     ("kvrouter_requests_total", 'route="chat",status="200"'): "0+600x40",
     ("kvrouter_requests_total", 'route="chat",status="502"'): "0+6x40",
+    ("kvrouter_requests_total", 'route="events",status="200"'): "0+60000x40",
+    ("kvrouter_ready_workers", 'model="m"'): "1x40",
+    (OUTCOMES, 'model="m",tenant="t",status="200"'): "0+600x40",
+    (OUTCOMES, 'model="m",tenant="t",status="429"'): "0+6x40",
+    (OUTCOMES, 'tenant="t",status="404"'): "0+60x40",
+    (OUTCOMES, 'status="401"'): "0+60x40",
+    ("kvrouter_saturation", 'model="m"'): "0.7x24 3 0.7x15",
+    ("kvrouter_cold_wait_seconds", 'model="m"'): "5x40",
+    ("kvrouter_memory_used_bytes", ""): "10x40",
+    ("kvrouter_memory_budget_bytes", ""): "100x40",
+    ("kvrouter_memory_refusals_total", ""): "0x10 9x30",
     ("kvrouter_refused_requests_total", ""): "0x10 9x30",
     (FIRST_TOKEN, 'le="1"'): "0+600x40",
     (FIRST_TOKEN, 'le="30"'): "0+606x40",
@@ -32,6 +44,12 @@ FAULTS = {
     "KvrouterDown": ("up", "", "0x40"),
     "KvrouterNoReadyWorker": ("kvrouter_worker_state", 'worker="a",state="ready"', "1x5 stale"),
     "KvrouterErrors": ("kvrouter_requests_total", 'route="chat",status="502"', "0+60x40"),
+    "KvrouterModelUnserved": ("kvrouter_ready_workers", 'model="m"', "0x40"),
+    "KvrouterModelErrors": (OUTCOMES, 'model="m",tenant="t",status="429"', "0+60x40"),
+    "KvrouterBadRequests": (OUTCOMES, 'tenant="t",status="404"', "0+900x40"),
+    "KvrouterSaturated": ("kvrouter_saturation", 'model="m"', "1.5x40"),
+    "KvrouterColdRequestsWait": ("kvrouter_cold_wait_seconds", 'model="m"', "45x40"),
+    "KvrouterMemoryBudget": ("kvrouter_memory_used_bytes", "", "90x40"),
     "KvrouterRefusingRequests": ("kvrouter_refused_requests_total", "", "0+1x40"),
     "KvrouterSlowFirstToken": (FIRST_TOKEN, 'le="1"', "0+300x40"),
     "KvrouterProblem": ("kvrouter_router_problem", 'code="c"', "1x40"),
@@ -70,6 +88,8 @@ def test_each_fault_fires_its_own_alert_and_a_neighbours_fires_none(tmp_path):
     for alert, (metric, labels, values) in FAULTS.items():
         faulty = HEALTHY | {(metric, labels): values}
         cases += [case(faulty, HEALTHY, [alert]), case(HEALTHY, faulty, [])]
+    refusing = HEALTHY | {("kvrouter_memory_refusals_total", ""): "0+1x40"}
+    cases.append(case(refusing, HEALTHY, ["KvrouterMemoryBudget"]))
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))
     (tmp_path / "tests.yaml").write_text(
         yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": cases})

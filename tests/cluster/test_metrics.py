@@ -60,7 +60,7 @@ def test_promtool_accepts_the_page_and_it_has_all_that_is_queried(objects, node,
         grouped = set(re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query))))
         known = [live[name] for name, _ in _SELECTOR.findall(query)]
         if None not in known:
-            matched = set(re.findall(r'(\w+)=~?"', query))
+            matched = set(re.findall(r'(\w+)(?:=~?|![=~])"', query))
             assert grouped | matched <= _SCRAPE_LABELS.union(*known), query
 
 

@@ -20,15 +20,76 @@ groups:
           summary: No worker takes traffic.
           description: Check the engines' Pods and the discovery settings.
 
+      - alert: KvrouterModelUnserved
+        expr: max by (namespace, job, model) (kvrouter_ready_workers{SCOPE}) == 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: The model {{ $labels.model }} has no ready worker.
+          description: The router's dashboard and `kvrouter status` give each worker's state.
+
+      # Probes, pushed events and administration are left out, as they would thin the share.
       - alert: KvrouterErrors
         expr: >-
-          sum by (namespace, job) (rate(kvrouter_requests_total{SCOPE, status=~"5.."}[5m]))
-          / sum by (namespace, job) (rate(kvrouter_requests_total{SCOPE}[5m])) > 0.05
+          sum by (namespace, job) (rate(kvrouter_requests_total{SCOPE,
+          route!~"other|data|workers|events|prefixes", status=~"5.."}[5m]))
+          / sum by (namespace, job) (rate(kvrouter_requests_total{SCOPE,
+          route!~"other|data|workers|events|prefixes"}[5m])) > 0.05
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests fail."
           description: The router's log names the failing workers.
+
+      - alert: KvrouterModelErrors
+        expr: >-
+          sum by (namespace, job, model)
+          (rate(kvrouter_request_outcomes_total{SCOPE, model!="", status=~"429|5.."}[5m]))
+          / sum by (namespace, job, model) (rate(kvrouter_request_outcomes_total{SCOPE}[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests for {{ $labels.model }} get 5xx or 429."
+          description: kvrouter_request_errors_total and the router's dashboard give the causes.
+
+      - alert: KvrouterBadRequests
+        expr: >-
+          sum by (namespace, job, tenant)
+          (rate(kvrouter_request_outcomes_total{SCOPE, status=~"4..", status!~"429|499"}[5m]))
+          / sum by (namespace, job, tenant)
+          (rate(kvrouter_request_outcomes_total{SCOPE, tenant!=""}[5m])) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the tenant {{ $labels.tenant }}'s requests are refused."
+          description: A wrong model name is the usual cause. The router's dashboard shows the errors.
+
+      - alert: KvrouterSaturated
+        expr: avg by (namespace, job, model) (avg_over_time(kvrouter_saturation{SCOPE}[5m])) > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The model {{ $labels.model }} is asked for {{ $value | humanizePercentage }} of its capacity.
+          description: Add workers.
+
+      - alert: KvrouterColdRequestsWait
+        expr: max by (namespace, job, model) (avg_over_time(kvrouter_cold_wait_seconds{SCOPE}[5m])) > 30
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: New sessions of {{ $labels.model }} wait {{ $value | humanizeDuration }} to start.
+          description: The caches have no room for more sessions. Add workers, or KV cache.
+
+      - alert: KvrouterMemoryBudget
+        expr: >-
+          max by (namespace, job)
+          (kvrouter_memory_used_bytes{SCOPE} / kvrouter_memory_budget_bytes{SCOPE}) > 0.8
+          or sum by (namespace, job) (rate(kvrouter_memory_refusals_total{SCOPE}[2m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Requests fill the router's memory budget.
+          description: Raise the router's memory limit, or add replicas.
 
       - alert: KvrouterRefusingRequests
         expr: sum by (namespace, job) (rate(kvrouter_refused_requests_total{SCOPE}[2m])) > 0

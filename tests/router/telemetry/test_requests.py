@@ -51,6 +51,10 @@ async def test_requests_tokens_and_latencies_are_counted_by_model_and_tenant(
     assert await router.metric("request_first_token_seconds_count", model="big", tenant="b") == 1
     assert await router.metric("prefill_saved_seconds_total", tenant="b") == 0
     assert await router.metric("request_errors_total", tenant="b", code="model_not_found") == 1
+    assert await router.metric("tenant_weight", tenant="b") == 1
+    assert await router.metric("tenant_prefill_seconds_total", tenant="b") > 0
+    await router.add("resting", "big", draining=True)
+    assert await router.metric("ready_workers", model="big") == 1
     assert b"invented" not in (await router.get("/metrics")).body
 
 

@@ -183,7 +183,7 @@ class Connection(DirectConnection):
         return "request_timeout" if now > self._due_at else None
 
     def drop(self, cause: str) -> None:
-        if cause in _REFUSALS and self._may_answer() and (self._in_body or self._unparsed_bytes):
+        if cause in _REFUSALS and self._may_answer() and self.scope is not None:
             self.transport.write(_REFUSALS[cause])
             self.transport.close()
         if self.transport.get_write_buffer_size() or not self.transport.is_closing():

@@ -26,7 +26,7 @@ Push = Callable[[str, Batch, int | None, str | None], Awaitable[Outcome]]
 _STORED = {"type": "BlockStored", "block_hashes": [11], "parent_block_hash": None}
 _EXAMPLE = [0.0, [_STORED | {"token_ids": [1, 2, 3, 4], "block_size": 4}], 0]
 _MAX_EPOCH_LENGTH = 256
-_MAX_MSGPACK_BYTES = 16 << 20
+_MAX_MSGPACK_BYTES = 8 << 20
 # A batch is applied in one step, so these keep that step to about 100 ms.
 _LIMITS = BatchLimits(events=8192, blocks=262_144, other_bytes=2 << 20)
 _BATCH_COPIES = 3  # The packed arrays, the events, and the message to other replicas.

@@ -70,6 +70,8 @@ async def decode_body(
     fields, is_plain_json = _decode(body)
     if not isinstance(fields, dict):
         raise BadInput("bad_json", "The body must be a JSON object.")
+    if size > _CUT_AT_ONCE_BYTES:
+        await asyncio.sleep(0)  # Routing it may take as long again.
     return DecodedBody(fields, len(utf8), tokens, is_plain_json, False, size)
 
 
@@ -152,6 +154,7 @@ async def _read_hashes(text: bytes) -> list[int] | None:
         hashes: list[int] | None = msgspec.json.decode(text, type=list[int] | None)
     except DECODE_ERRORS as error:
         raise bad_json(error) from None
+    await asyncio.sleep(0)
     return hashes
 
 

@@ -9,12 +9,14 @@ from msgspec import Meta
 from indexer.kernel.packed import MAX_TOKEN, TOKEN_BYTES, pack_tokens
 from indexer.keys.prompt import Media, Prompt
 from router.core.errors import BadInput, TooLarge
+from router.core.json_cost import too_complex
 from router.fleet.model import Model
 from router.prompts.reader import PromptReader, Reading
 from router.prompts.text import Text, objects_in
 from router.tenants.directory import TenantDirectory
 
 Token = Annotated[int, Meta(ge=0, le=MAX_TOKEN)]
+_MAX_MEDIA_TOKENS = 1 << 20
 _MEDIA_COVERAGE = 4  # Items may overlap a little. Many overlaps would stall the event loop.
 
 
@@ -43,6 +45,8 @@ class Prompts:
             covered = sum(max(0, min(item.length, length - item.offset)) for item in identity.media)
             if covered > _MEDIA_COVERAGE * length or len(identity.media) > max(length, 16):
                 raise BadInput("bad_media", "The `media` items overlap. Give each its own tokens.")
+            if covered > _MAX_MEDIA_TOKENS:
+                raise too_complex(f"Its media may cover {_MAX_MEDIA_TOKENS} tokens.")
         prompt = Prompt(tokens, *identity, exact=exact)
         # An orphan does not name its salt, so a prompt could claim another tenant's blocks.
         prompt.may_heal = not self.tenants.has_isolated

@@ -72,3 +72,10 @@ async def test_a_batch_that_is_too_large_is_refused_whole(router, events, limit)
     reply = await router.post("/v1/workers/a/events", msgspec.msgpack.encode([0, first + events]))
     assert (reply.status, limit in reply.message) == (413, True)
     assert (await router.worker("a"))["blocks"] == 0
+
+
+async def test_media_cannot_cover_millions_of_tokens(router):
+    await router.add("a")
+    media = [{"id": "film", "offset": 0, "length": 300_000}] * 4
+    question = {"model": "m", "token_ids": [1] * 300_000, "media": media}
+    assert refusal(await router.post("/v1/route", question)) == (413, "body_too_complex")

@@ -85,18 +85,28 @@ def thinking_off_effort(trials: list[Any]) -> str:
 
 def for_tokenize(chat: Json) -> Json:
     """The body that makes /tokenize, whose request type is narrower, render as chat does."""
-    messages = [
-        with_text_arguments(message) | _renamed_reasoning(message) for message in chat["messages"]
-    ]
+    messages = [_valid_message(message) for message in chat["messages"]]
     body = {"messages": messages} | given(chat, "tools", *_TOKENIZE_FIELDS)
     if arguments := _template_arguments(chat):
         body["chat_template_kwargs"] = arguments
     return body
 
 
-def _renamed_reasoning(message: Json) -> Json:
-    reasoning = _reasoning(message)
-    return {} if reasoning is None else {"reasoning": reasoning}
+def _valid_message(message: Json) -> Json:
+    """/tokenize knows neither `reasoning_content` nor the parts of the Responses API."""
+    valid = dict(with_text_arguments(message))
+    if (reasoning := _reasoning(message)) is not None:
+        valid["reasoning"] = reasoning
+    if isinstance(message.get("content"), list):
+        valid["content"] = [_valid_part(part) for part in message["content"]]
+    return valid
+
+
+def _valid_part(part: Any) -> Any:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind == "input_image":
+        return {"type": "image_url", "image_url": {"url": part.get("image_url")}}
+    return text_part(part["text"]) if kind in ("input_text", "output_text") else part
 
 
 def _reasoning(message: Json) -> Any:

@@ -101,6 +101,10 @@ async def test_tokenize_gets_a_valid_chat_with_its_reasoning(start_router, start
     thought = {"role": "assistant", "content": "a", "reasoning_content": "hm"}
     await ask(router, {"model": "demo", "messages": [USER, thought, USER]})
     assert worker.sent_to("/tokenize")[-1].json["messages"][1]["reasoning"] == "hm"
+    typed = {"role": "user", "content": [{"type": "input_text", "text": "a"}]}
+    await ask(router, {"model": "demo", "input": [typed]})
+    (message,) = worker.sent_to("/tokenize")[-1].json["messages"]
+    assert message["content"] == [{"type": "text", "text": "a"}]
 
 
 async def test_trials_show_that_the_workers_template_wants_system_first(start_router, start_worker):

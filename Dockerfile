@@ -8,7 +8,7 @@ COPY pyproject.toml setup.py MANIFEST.in README.md constraints.txt ./
 COPY api api
 COPY indexer indexer
 COPY router router
-RUN /opt/kvrouter/bin/pip install --no-cache-dir --constraint constraints.txt '.[gateway]'
+RUN /opt/kvrouter/bin/pip install --no-cache-dir --constraint constraints.txt '.[gateway,tracing]'
 
 FROM ${PYTHON_IMAGE}
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp kvrouter \

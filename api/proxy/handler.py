@@ -63,6 +63,9 @@ class Proxy:
         record = call.record
         with while_client_stays(call):
             request = await self._parse(api, call)
+            if request.salted_body:
+                call.body = call.utf8 = request.salted_body
+                request.salted_body = None
             call.keep_only(request.memory_bytes)
             record.on_parsed(request.question, time.monotonic())
             # The router's own keys stay here. Any other may be the engine's, and goes on.

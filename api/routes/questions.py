@@ -22,7 +22,7 @@ from router.fleet.model import Model
 from router.policy.decision import Decision, Question
 from router.prompts.adapters import routing_name
 from router.prompts.apis import QUESTION_APIS, Api, api_told_from
-from router.prompts.body import Asked, BodyParser, confirm_in_pools
+from router.prompts.body import Asked, BodyParser, confirm_in_pools, priority_of
 from router.prompts.fields import DecodedBody, bad_json, decode_body
 from router.prompts.request import Identity, Prompts, Token
 from router.prompts.text import ApiName
@@ -31,6 +31,11 @@ from router.scheduling.submission import Assignment, Submission
 from router.telemetry.history import candidates_of
 from router.telemetry.recorder import Recorder
 from router.telemetry.requests.record import RequestRecord
+from router.tenants.isolation import (
+    check_hashes,
+    salt_for,
+)
+from router.tenants.tenant import Tenant
 
 _Count = Annotated[int, Meta(ge=0, le=MAX_TOKEN)]
 _Exact = Annotated[bool, Meta(description="False if the tokens are an estimate.")]
@@ -72,6 +77,7 @@ class RouteQuestion(OverlapQuestion, gc=False):
     reserve: bool | None = None
     wait: Annotated[bool, Meta(description="With `reserve`: hold it until its turn.")] | None = None
     explain: bool | None = None
+    priority: Any = None
 
 
 class RouteAnswer(Struct, omit_defaults=True, gc=False):
@@ -82,6 +88,7 @@ class RouteAnswer(Struct, omit_defaults=True, gc=False):
     overlap_tokens: int
     reason: str
     reservation: str | None = None
+    cache_salt: Annotated[str | None, Meta(description="Send it on, in place of your own.")] = None
     held_seconds: float | None = None
     prefill: str | None = None
     prefill_url: str | None = None
@@ -171,7 +178,7 @@ class Questions:
         if asked.wait and not asked.explain:
             _apply_options(asked, question)
             assignment = await reserve_in_turn(self._scheduler, question, call)
-            answer = self._reserved(assignment, call.record)
+            answer = self._reserved(assignment, self._salt(asked, question), call.record)
         else:
             answer = self._answer(asked, question, call.record)
         return await send_bytes(call.send, 200, answer)
@@ -185,10 +192,12 @@ class Questions:
         self._check(scope, asked, tokens)
         if asked.wait or not self._fleet.serves(asked.model):
             return None
-        model, identity = self._identify(asked)
+        tenant = self._access.tenant_of(scope)
+        model, identity = self._identify(asked, tenant)
         if model.pools:
             return None
-        return self._answer(asked, Question(model.name, self._prompts.of_tokens(tokens, identity)))
+        prompt = self._prompts.of_tokens(tokens, identity)
+        return self._answer(asked, Question(model.name, prompt, tenant=tenant))
 
     async def overlap(self, call: Call) -> int:
         asked, question = await self._read(call, "overlap")
@@ -209,15 +218,20 @@ class Questions:
             submission = Submission(question, watched=True, expires=True)
             assignment = self._scheduler.submit(submission, now)
             assert assignment is not None
-            return self._reserved(assignment, record)
+            return self._reserved(assignment, self._salt(asked, question), record)
         decision = self._scheduler.decide(question, now)
         self._scheduler.charge(decision, now)
         self._note(decision, 0.0, record)
-        return _encode(_answer_of(decision))
+        return _encode(_answer_of(decision, self._salt(asked, question)))
 
-    def _reserved(self, assignment: Assignment, record: RequestRecord | None) -> bytes:
+    def _salt(self, asked: RouteQuestion, question: Question) -> str | None:
+        return salt_for(self._prompts.tenants, question.tenant, asked.cache_salt)
+
+    def _reserved(
+        self, assignment: Assignment, salt: str | None, record: RequestRecord | None
+    ) -> bytes:
         self._note(assignment.decision, assignment.held_seconds, record)
-        answer = _answer_of(assignment.decision)
+        answer = _answer_of(assignment.decision, salt)
         answer.reservation = assignment.reservation.id
         if assignment.held_seconds:
             answer.held_seconds = round(assignment.held_seconds, 3)
@@ -246,9 +260,9 @@ class Questions:
                 "and `block_hashes`.",
             )
 
-    def _identify(self, asked: RouteQuestion) -> tuple[Model, Identity]:
+    def _identify(self, asked: RouteQuestion, tenant: Tenant) -> tuple[Model, Identity]:
         media = _media_of(asked) if asked.media else ()
-        return self._parser.identify(asked.model, asked.cache_salt, asked.lora_name, media)
+        return self._parser.identify(tenant, asked.model, asked.cache_salt, asked.lora_name, media)
 
     async def _read(self, call: Call, route: str) -> tuple[RouteQuestion, Question]:
         body = await decode_body(call.utf8, b"token_ids", charge=call.charge)
@@ -257,19 +271,24 @@ class Questions:
         except DECODE_ERRORS as error:
             raise bad_json(error) from None
         self._check(call.scope, asked, body.tokens)
+        tenant = self._access.tenant_of(call.scope)
         if body.tokens is None and asked.token_ids is None and asked.block_hashes is None:
-            extras = Asked(route, asked.lora_name, _media_of(asked), is_traffic=not asked.explain)
+            extras = Asked(route, asked.lora_name, _media_of(asked), not asked.explain, tenant)
             request = await self._parser.read(_api_of(asked, body), body, extras)
             return asked, request.question
         await routing_name(self._fleet, asked.model)
-        model, identity = self._identify(asked)
+        model, identity = self._identify(asked, tenant)
         if asked.block_hashes is not None:
+            is_admin = "admin" in self._access.keys_held(call.scope)
+            check_hashes(self._prompts.tenants, tenant, is_admin=is_admin)
             prompt = self._of_hashes(asked, asked.block_hashes, model)
         else:
             tokens = body.tokens or pack_tokens(asked.token_ids or ())
             prompt = self._prompts.of_tokens(tokens, identity)
         await confirm_in_pools(model, prompt)
-        return asked, Question(model.name, prompt)
+        return asked, Question(
+            model.name, prompt, tenant=tenant, priority=priority_of(asked.priority)
+        )
 
     def _of_hashes(self, asked: RouteQuestion, hashes: list[int], model: Model) -> Prompt:
         if asked.block_size is None:
@@ -323,7 +342,7 @@ def _explained(decision: Decision) -> RouteAnswer:
     return answer
 
 
-def _answer_of(decision: Decision) -> RouteAnswer:
+def _answer_of(decision: Decision, cache_salt: str | None = None) -> RouteAnswer:
     target, leg = decision.target, decision.prefill
     answer = RouteAnswer(
         target.worker.id,
@@ -332,6 +351,7 @@ def _answer_of(decision: Decision) -> RouteAnswer:
         decision.context.prompt.length,
         (leg or decision).overlap_tokens,
         decision.reason,
+        cache_salt=cache_salt,
         exact=decision.context.prompt.exact,
     )
     if leg:

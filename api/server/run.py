@@ -64,7 +64,7 @@ async def running(settings: Settings) -> AsyncIterator[Running]:
     with listen(settings.host, settings.port) as listener:
         host, port = listener.getsockname()[:2]
         vet = partial(_vet_worker, access, host, port)
-        service = Service(settings, vet)
+        service = Service(settings, vet, tenants.directory)
         upstream = Upstream()
         sinks = AsyncExitStack()
         try:

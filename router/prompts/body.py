@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import msgspec
+
 from indexer.keys.prompt import Media, Prompt
 from router.core.errors import BadInput
 from router.core.memory import MemoryCharge
@@ -24,12 +26,19 @@ from router.prompts.request import Identity, Prompts
 from router.prompts.text import Json, RequestKind, Text, as_bytes
 from router.prompts.turns import turn_of
 from router.responses.homes import ResponseHomes
+from router.tenants.isolation import (
+    check_adapter,
+    check_forwarded,
+    check_media,
+    salt_for,
+)
+from router.tenants.salts import with_salt
 from router.tenants.tenant import DEFAULT_TENANT, Tenant
 
 
 @dataclass(slots=True)
 class ParsedRequest:
-    """What the router needs to know of a request. Its bytes go to the worker unchanged."""
+    """What the router needs to know of a request. Only its salt may change on the way."""
 
     api: Api
     question: Question
@@ -40,6 +49,8 @@ class ParsedRequest:
     """Whether the worker will keep the reply, for later requests to name by its id."""
     on_count: Callable[[Worker, int], None] | None = None
     """Takes the reply's own count of the prompt's tokens, which shows whether ours were right."""
+    salted_body: bytes | None = None
+    """What to forward in place of the client's body, if the router has set its `cache_salt`."""
 
     @property
     def tenant(self) -> Tenant:
@@ -73,6 +84,7 @@ class BodyParser:
     ) -> None:
         self._fleet = fleet
         self._prompts = prompts
+        self._tenants = prompts.tenants
         self._homes = homes
         self._conversations = conversations
 
@@ -82,7 +94,13 @@ class BodyParser:
         """Read a request that will be forwarded, and so needs a worker with a URL."""
         token_fields = (b"prompt",) if api is COMPLETIONS else ()
         body = await decode_body(utf8, *token_fields, charge=charge)
+        check_forwarded(self._tenants, api.name, body.fields)
+        check_media(self._tenants, utf8, None if body.is_skimmed else body.fields)
+        if salt := salt_for(self._tenants, tenant, body.fields.get("cache_salt")):
+            charge.add(len(utf8))
+            utf8 = await with_salt(utf8, salt, replaces="cache_salt" in body.fields)
         request = await self.read(api, body, Asked(api.name, tenant=tenant))
+        request.salted_body = utf8 if salt else None
         request.question.needs_url = True
         if unfit := would_run_base_model(self._fleet.model(request.question.model)):
             request.question.exclude = unfit
@@ -90,22 +108,27 @@ class BodyParser:
 
     def parse_form(self, api: Api, body: bytes, content_type: str, tenant: Tenant) -> ParsedRequest:
         """An audio file has no prefix to look for, so only its model is read."""
-        model, _ = self.identify(form_field(body, content_type, "model"), None, None, ())
+        model = self._model(form_field(body, content_type, "model"))
         question = Question(
-            model.name, Prompt(b"", exact=False), may_split=False, needs_url=True, tenant=tenant
+            model.name,
+            Prompt(b"", exact=False),
+            may_split=False,
+            needs_url=True,
+            tenant=tenant,
+            api=api.name,
         )
         return ParsedRequest(api, question, is_comparable=False)
 
     async def model_of(self, utf8: bytes, charge: MemoryCharge | None = None) -> Model:
         """For a request that is forwarded by its model alone."""
         body = await decode_body(utf8, b"tokens", charge=charge)
-        return self.identify(body.fields.get("model"), None, None, ())[0]
+        return self._model(body.fields.get("model"))
 
     async def read(self, api: Api, body: DecodedBody, asked: Asked) -> ParsedRequest:
         fields = body.fields
         name = await routing_name(self._fleet, fields.get("model"), fields.get("lora_path"))
         model, identity = self.identify(
-            name, fields.get("cache_salt"), asked.lora_name, asked.media
+            asked.tenant, name, fields.get("cache_salt"), asked.lora_name, asked.media
         )
         text = _text_of(api, body)
         text.is_traffic = asked.is_traffic
@@ -124,6 +147,8 @@ class BodyParser:
             if is_continued
             else None,
             tenant=asked.tenant,
+            priority=priority_of(fields.get("priority")),
+            api=api.name,
             turn=turn,
             output_tokens=_output_limit(fields),
             may_split=api.name in model.split_apis
@@ -155,20 +180,40 @@ class BodyParser:
             self._conversations.note_count(turn, theirs)
 
     def identify(
-        self, name: object, salt: object, lora_name: str | None, media: Sequence[Media]
+        self,
+        tenant: Tenant,
+        name: object,
+        salt: object,
+        lora_name: str | None,
+        media: Sequence[Media],
     ) -> tuple[Model, Identity]:
         """The workers that can serve a request, and the cache namespace that it uses there."""
+        model = self._model(name, lora_name)
+        if self._tenants.has_isolated:
+            check_adapter(self._tenants, lora_name, self._fleet.names)
+            salt = salt_for(self._tenants, tenant, salt) or salt
+        if not (lora_name or model.adapter or salt or media):
+            return model, _PLAIN
+        # JSON can spell half a surrogate pair, which UTF-8 cannot.
+        salt = salt.encode(errors="replace").decode() if isinstance(salt, str) else None
+        return model, Identity(lora_name or model.adapter, salt, media)
+
+    def _model(self, name: object, lora_name: str | None = None) -> Model:
         if name and isinstance(name, str):
             model: Model | None = self._fleet.model_with_adapter(name, lora_name)
         else:
             model = self._fleet.sole_model() if name in (None, "") else None
         if model is None:
             raise BadInput("model_needed", "Set `model` to a name that GET /v1/models lists.")
-        if not (lora_name or model.adapter or salt or media):
-            return model, _PLAIN
-        # JSON can spell half a surrogate pair, which UTF-8 cannot.
-        salt = salt.encode(errors="replace").decode() if isinstance(salt, str) else None
-        return model, Identity(lora_name or model.adapter, salt, media)
+        return model
+
+
+def priority_of(given: object) -> int:
+    """Engines take 1.0 and "1" for 1 too. They will refuse what is no whole number."""
+    try:
+        return msgspec.convert(given, int, strict=False) if given else 0
+    except (msgspec.ValidationError, UnicodeError):
+        return 0
 
 
 async def confirm_in_pools(model: Model, prompt: Prompt) -> None:

@@ -1,5 +1,6 @@
 """Where each Responses API reply was made: only that worker can continue or fetch it."""
 
+import asyncio
 import re
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
@@ -7,8 +8,11 @@ from collections.abc import Awaitable, Callable
 from msgspec import Struct
 
 from router.core.errors import NotFound, quoted
+from router.tenants.directory import TenantDirectory
+from router.tenants.tenant import DEFAULT_TENANT
 
 MAX_RESPONSES = 100_000
+_HEARING_PAUSES = (0.02, 0.08, 0.4)  # Another replica's word of a new response may be on its way.
 _PATH_SAFE_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,199}")
 
 
@@ -18,7 +22,10 @@ class Home(Struct, array_like=True, frozen=True, gc=False):
     response_id: str
     worker: str
     owner: str | None = None
-    """The tenant that made it. None where that is not known, and then anyone may use it."""
+    """The tenant that made it. None if it was made without tenants, and so is `default`'s."""
+
+    def belongs_to(self, tenant_name: str) -> bool:
+        return (self.owner or DEFAULT_TENANT.name) == tenant_name
 
 
 async def _found_nowhere(response_id: str) -> str | None:
@@ -28,9 +35,14 @@ async def _found_nowhere(response_id: str) -> str | None:
 class ResponseHomes:
     """Owns the table of the latest responses' homes, and who may reach each."""
 
-    def __init__(self, search: Callable[[str], Awaitable[str | None]] = _found_nowhere) -> None:
+    def __init__(
+        self,
+        search: Callable[[str], Awaitable[str | None]] = _found_nowhere,
+        tenants: TenantDirectory | None = None,
+    ) -> None:
         """`search` asks the workers which of them has a response that the table lacks."""
         self._search = search
+        self._tenants = tenants or TenantDirectory()
         self._homes: OrderedDict[str, Home] = OrderedDict()
         self.unknown = 0
         self.listeners: list[Callable[[Home], None]] = []
@@ -57,8 +69,10 @@ class ResponseHomes:
         if len(self._homes) > MAX_RESPONSES:
             self._homes.popitem(last=False)
 
-    async def worker_of(self, response_id: str, owner: str | None = None) -> str | None:
+    async def worker_of(self, response_id: str, owner: str = DEFAULT_TENANT.name) -> str | None:
         """None if no worker has it. Another owner's response is refused as if it did not exist."""
+        if self._tenants.is_shared:
+            return await self._worker_of_own(response_id, owner)
         is_missing = response_id not in self._homes and is_path_safe(response_id)
         if is_missing and (worker := await self._search(response_id)):
             self.learn(Home(response_id, worker))
@@ -66,9 +80,19 @@ class ResponseHomes:
         if home is None:
             self.unknown += 1
             return None
-        if home.owner is not None and owner is not None and home.owner != owner:
+        if not home.belongs_to(owner):
             raise no_such_response(response_id)
         return home.worker
+
+    async def _worker_of_own(self, response_id: str, owner: str) -> str:
+        """The workers are not searched, because they cannot say whose a response is."""
+        for pause in (*_HEARING_PAUSES, 0):
+            home = self._homes.get(response_id)
+            if home and home.belongs_to(owner):
+                return home.worker
+            await asyncio.sleep(pause)
+        self.unknown += response_id not in self._homes
+        raise no_such_response(response_id)
 
 
 def is_path_safe(response_id: str) -> bool:

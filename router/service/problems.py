@@ -51,6 +51,8 @@ def router_problems(service: Service) -> Iterator[Problem]:
             f"--tokenizer {slot.name} cannot be loaded: {slot.error}. "
             "Name a hub model or a folder with tokenizer.json; a gated model needs HF_TOKEN.",
         )
+    if service.tenants.error:
+        yield Problem("tenants_file_bad", service.tenants.error)
     if service.recorder and service.recorder.error:
         yield Problem("record_failed", f"--record cannot write: {service.recorder.error}.")
 

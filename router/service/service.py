@@ -45,6 +45,7 @@ from router.state.snapshots import Snapshots
 from router.telemetry.history import HISTORY_STEP_SECONDS, DecisionHistory
 from router.telemetry.recorder import Recorder
 from router.telemetry.requests.journal import RequestJournal
+from router.tenants.directory import TenantDirectory
 
 if TYPE_CHECKING:
     from router.replicas.replica import Replica
@@ -58,9 +59,13 @@ class Service:
     """Owns every part of one router. Build it on the running loop, `start` it, then `close` it."""
 
     def __init__(
-        self, options: RouterOptions, vet: Callable[[WorkerSpec], None] = lambda _: None
+        self,
+        options: RouterOptions,
+        vet: Callable[[WorkerSpec], None] = lambda _: None,
+        tenants: TenantDirectory | None = None,
     ) -> None:
         self.options = options
+        self.tenants = tenants or TenantDirectory()
         self.ready = False
         self.discoveries = discoveries(options)
         self.index = Index(options.max_blocks or memory_bytes() // 2 // BYTES_PER_BLOCK)
@@ -71,8 +76,9 @@ class Service:
         self.scheduler = Scheduler(
             Chooser(self.fleet, options.policy), self.history, options, self.memory
         )
+        self.tenants.follow(self.scheduler.accounts.relist)
         self._clock = SchedulerClock(self.scheduler)
-        self.homes = ResponseHomes(HomeSearch(self.fleet).find)
+        self.homes = ResponseHomes(HomeSearch(self.fleet).find, self.tenants)
         self.replica = self._join_replicas()
         self.recorder = Recorder(options.record) if options.record else None
         self.folder = Folder(options.state_dir) if options.state_dir else None
@@ -81,7 +87,9 @@ class Service:
         self.snapshots = Snapshots(self.fleet, self.stores)
         self._home_keepers = [HomeKeeper(self.homes, each) for each in self._home_logs()]
 
-        self.prompts = Prompts(PromptReader(self.fleet, options), options.max_prompt_tokens)
+        self.prompts = Prompts(
+            PromptReader(self.fleet, options), options.max_prompt_tokens, self.tenants
+        )
         conversations = Conversations(
             self.index, options.affinity_seconds, options.prediction_seconds
         )

@@ -32,7 +32,7 @@ class TenantDirectory:
         self.has_isolated = False
         self.error: str | None = None
         """Why the tenants file was not taken."""
-        self.on_change: Callable[[Iterable[Tenant]], None] = lambda tenants: None
+        self._on_change: Callable[[Iterable[Tenant]], None] = lambda tenants: None
         self._taken_salts: dict[Salt, None] = {}
         self.replace(specs)
 
@@ -53,7 +53,12 @@ class TenantDirectory:
         self.has_keys |= bool(self._by_key)
         self.is_shared |= len(listed) > 1
         self.has_isolated = bool(self._taken_salts)
-        self.on_change(listed.values())
+        self._on_change(listed.values())
+
+    def follow(self, on_change: Callable[[Iterable[Tenant]], None]) -> None:
+        """`on_change` gets the listed tenants now, and whenever they change."""
+        self._on_change = on_change
+        on_change(self.listed.values())
 
     def with_key(self, digests: Iterable[bytes]) -> Tenant | None:
         return next((self._by_key[digest] for digest in digests if digest in self._by_key), None)

@@ -1,5 +1,6 @@
 """Carries one attempt over HTTP: the body to its worker, and the reply to the client."""
 
+import asyncio
 import logging
 import time
 from functools import partial
@@ -11,7 +12,6 @@ from api.proxy import handshake
 from api.proxy.headers import for_client, for_worker, log_fields
 from api.proxy.reply import BadReply, Reply
 from api.proxy.upstream import ConnectTimeout, NotConnected, Upstream
-from router.core.errors import Unavailable
 from router.fleet.client import describe
 from router.fleet.worker import Worker
 from router.policy.decision import Decision
@@ -60,35 +60,62 @@ class Relay:
     async def attempt(self) -> int:
         """Serve the tracker's present assignment. Return the status that the client got."""
         try:
+            return await self._attempt_while_workers_live()
+        except AttemptFailed as failure:
+            if not self._tracker.has_reply_begun:
+                raise
+            # With no closing chunk the server drops the connection, so the client can tell.
+            self._tracker.on_cut(str(failure), time.monotonic(), failure.fault, failure.worker)
+            return 502
+
+    async def _attempt_while_workers_live(self) -> int:
+        try:
             async with while_worker_lives(self._tracker):
                 return await self._attempt()
         except WorkerLost as lost:
-            if not self._tracker.has_reply_begun:
-                raise AttemptFailed(lost.worker, str(lost), Fault.LOST) from None
-            self._tracker.on_cut(str(lost), time.monotonic(), Fault.LOST)
-            return 502
+            raise AttemptFailed(lost.worker, str(lost), Fault.LOST) from None
 
     async def _attempt(self) -> int:
         decision = self._tracker.assignment.decision
-        worker = decision.target.worker
-        if worker.spec.role == "decode" and not worker.engine.decodes_alone:
-            raise Unavailable(
-                "split_unsupported",
-                f"The proxy cannot drive {worker.engine.name}'s prefill and decode roles. "
-                "Use /v1/route, which names both workers.",
-            )
         if decision.prefill is None:
             return await self._relay(decision, self._call.body)
         # Each leg's body is a copy of the client's, and lives only until that leg is answered.
         self._call.keep_only(self._tracker.request.memory_bytes + len(self._call.utf8))
-        with await self._post(
-            decision.prefill, handshake.prefill_body(self._call.utf8)
-        ) as response:
-            reply = await self._read_whole(response, decision.prefill)
+        if decision.target.worker.needs_prefiller:
+            return await self._split_at_once(decision, decision.prefill)
+        return await self._split_in_turn(decision, decision.prefill)
+
+    async def _split_in_turn(self, decode: Decision, prefill: Decision) -> int:
+        """vLLM's prefill worker answers with what the decoder needs to fetch its blocks."""
+        reply = await self._prefill(prefill, handshake.prefill_body(self._call.utf8))
         if reply.status >= 300:
             return await self.send_whole(reply)
-        self._tracker.on_prefill_reply(reply.body, time.monotonic())
-        return await self._relay(decision, self._body_for_decoder(reply.body))
+        return await self._relay(decode, self._body_for_decoder(reply.body))
+
+    async def _split_at_once(self, decode: Decision, prefill: Decision) -> int:
+        """SGLang's workers wait for each other for minutes, so they start and fail together."""
+        body = handshake.paired_body(self._call.utf8, prefill)
+        prefilling = asyncio.create_task(self._prefill(prefill, body))
+        decoding = asyncio.create_task(self._relay(decode, body))
+        del body
+        try:
+            await asyncio.wait((prefilling, decoding), return_when=asyncio.FIRST_COMPLETED)
+            if decoding.done() or (reply := prefilling.result()).status < 300:
+                return await decoding
+        finally:
+            for leg in (prefilling, decoding):
+                if not leg.cancel() and not leg.cancelled():
+                    leg.exception()  # Reading it keeps the second failure out of the log.
+        if self._tracker.has_reply_begun:
+            raise AttemptFailed(prefill.target.worker, f"it answered {reply.status}", Fault.FAILED)
+        return await self.send_whole(reply)
+
+    async def _prefill(self, leg: Decision, body: bytes) -> WholeReply:
+        with await self._post(leg, body) as response:
+            reply = await self._read_whole(response, leg)
+        if reply.status < 300:
+            self._tracker.on_prefill_reply(reply.body, time.monotonic())
+        return reply
 
     def _body_for_decoder(self, prefill_reply: bytes) -> bytes:
         handed_over = handshake.decode_body(self._call.utf8, prefill_reply)
@@ -159,9 +186,7 @@ class Relay:
             try:
                 last = await self._pass_chunks(response)
             except OSError as error:
-                # With no closing chunk the server drops the connection, so the client can tell.
-                tracker.on_cut(_why(error), time.monotonic())
-                return 502
+                raise AttemptFailed(decision.target.worker, _why(error), Fault.FAILED) from None
         tracker.on_end(time.monotonic())
         await send({"type": "http.response.body", "body": last})
         if log.isEnabledFor(logging.DEBUG):

@@ -124,7 +124,7 @@ class Ledger:
         reservation = Reservation(
             id,
             target,
-            prompt.length,
+            prompt.length + decision.context.batch.tokens,
             decision.seconds,
             watched,
             now,

@@ -204,6 +204,12 @@ async def test_the_first_releases_folder_opens_whole(start_router, tmp_path):
     assert (await router.ok("GET", "/v1/prefixes/greeting"))["copies"] == 2
 
 
+async def test_a_renewed_overlay_still_finds_its_snapshot(start_router, tmp_path):
+    shutil.copytree(ROOT / "tests/samples/state-dir-1-renewed", tmp_path / "state")
+    router = await start_router({"id": "a", "model": "m"}, state_dir=tmp_path / "state")
+    assert await router.overlap(range(9)) == {"a": 8}
+
+
 async def test_a_worker_deleted_during_its_restore_costs_the_others_nothing(
     start_router, tmp_path, monkeypatch
 ):

@@ -14,7 +14,7 @@ from aiohttp import web
 
 from indexer.kernel.packed import tokens_in
 from router.prompts.local import LocalTokenizer
-from router.prompts.text import Text
+from router.prompts.text import PromptText
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHUNKS = 100
@@ -47,7 +47,7 @@ def application():
 
     @functools.lru_cache(16)
     def rendered(body):
-        tokens = list(tokens_in(tokenizer.encode(Text(msgspec.json.decode(body), 0))))
+        tokens = list(tokens_in(tokenizer.encode(PromptText(msgspec.json.decode(body), 0))))
         return msgspec.json.encode({"token_ids": tokens})
 
     async def render(request):

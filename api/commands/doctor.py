@@ -17,9 +17,8 @@ from router.core.errors import CannotStart, explained
 from router.fleet.client import CallFailed, WorkerClient
 from router.fleet.engines import VLLM
 from router.fleet.worker import Worker
-from router.prompts.library import could_be_tokenizer
-from router.prompts.request import Identity
-from router.prompts.text import Json, Text
+from router.prompts.request import CacheIdentity
+from router.prompts.text import Json, PromptText
 from router.scheduling.usage import Usage, UsageReader
 from router.service.service import Service
 from router.telemetry.problems import problems_of, why_unconnected
@@ -159,7 +158,9 @@ class _Examination:
         service, worker = self._service, self._worker
         model, reader = service.fleet.model(name), service.prompts.reader
         await _until(lambda: reader.has_settled(model), _LOAD_SECONDS)
-        prompt, reading = await service.prompts.of_text("doctor", model, Text(body, 0), Identity())
+        prompt, reading = await service.prompts.of_text(
+            "doctor", model, PromptText(body, 0), CacheIdentity()
+        )
         reader.refresh_notices(time.monotonic())
         if differs := worker.notices.get("tokens_differ"):
             return prompt, Finding("FAIL", "tokens", differs)
@@ -168,12 +169,7 @@ class _Examination:
         if reading.source == "local":
             return prompt, Finding("ok", "tokens", f"{prompt.length} found locally")
         if reading.source == "worker":
-            named = worker.facts.tokenizer if worker.facts else None
-            why = (
-                f"{named} cannot be loaded here"
-                if named and could_be_tokenizer(named)
-                else "it names no tokenizer"
-            )
+            why = reader.load_error(model) or "it names no tokenizer that can render chats here"
             return prompt, Finding(
                 "ok",
                 "tokens",

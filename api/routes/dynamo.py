@@ -24,7 +24,7 @@ from router.fleet.spec import by_rank
 from router.fleet.worker import Worker
 from router.membership.registry import Fields, WorkerRegistry
 from router.prompts.fields import without_tokens
-from router.prompts.request import Identity, Prompts, Token
+from router.prompts.request import CacheIdentity, PromptBuilder, Token
 from router.state.records import Records
 from router.tenants.isolation import check_adapter, check_hashes, salt_for
 
@@ -114,7 +114,7 @@ class DynamoIndexer:
         fleet: Fleet,
         registry: WorkerRegistry,
         records: Records,
-        prompts: Prompts,
+        prompts: PromptBuilder,
         access: Access,
     ) -> None:
         self._fleet = fleet
@@ -240,7 +240,7 @@ class DynamoIndexer:
         model = self._model(asked.model_name, asked.routing_group)
         check_adapter(self._tenants, asked.lora_name, self._fleet.names)
         salt = salt_for(self._tenants, self._access.tenant_of(call.scope), asked.cache_salt)
-        identity = Identity(asked.lora_name, salt or asked.cache_salt)
+        identity = CacheIdentity(asked.lora_name, salt or asked.cache_salt)
         prompt = self._prompts.of_tokens(tokens or pack_tokens(asked.token_ids or ()), identity)
         prompt.reusable = prompt.length  # Dynamo counts blocks held, the last token's too
         return _scores(model, asked.routing_group, prompt)

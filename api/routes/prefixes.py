@@ -8,7 +8,7 @@ from router.core.json_cost import MAX_WORK
 from router.fleet.fleet import Fleet
 from router.prefixes.catalog import Catalog, PrefixSpec
 from router.prefixes.warmer import Warmer
-from router.prompts.request import Prompts
+from router.prompts.request import PromptBuilder
 from router.state.records import Records
 
 
@@ -17,7 +17,7 @@ class PrefixList(BaseModel):
 
 
 def prefix_routes(
-    fleet: Fleet, catalog: Catalog, warmer: Warmer, prompts: Prompts, records: Records
+    fleet: Fleet, catalog: Catalog, warmer: Warmer, prompts: PromptBuilder, records: Records
 ) -> Routes:
     routes = Routes(
         "admin",

@@ -24,7 +24,7 @@ from router.prompts.adapters import routing_name
 from router.prompts.apis import QUESTION_APIS, Api, api_told_from
 from router.prompts.body import Asked, BodyParser, confirm_in_pools, priority_of
 from router.prompts.fields import DecodedBody, bad_json, decode_body
-from router.prompts.request import Identity, Prompts, Token
+from router.prompts.request import CacheIdentity, PromptBuilder, Token
 from router.prompts.text import ApiName
 from router.scheduling.scheduler import Scheduler
 from router.scheduling.submission import Assignment, Submission
@@ -123,7 +123,7 @@ class Questions:
         self,
         fleet: Fleet,
         parser: BodyParser,
-        prompts: Prompts,
+        prompts: PromptBuilder,
         scheduler: Scheduler,
         recorder: Recorder | None,
         access: Access,
@@ -260,7 +260,7 @@ class Questions:
                 "and `block_hashes`.",
             )
 
-    def _identify(self, asked: RouteQuestion, tenant: Tenant) -> tuple[Model, Identity]:
+    def _identify(self, asked: RouteQuestion, tenant: Tenant) -> tuple[Model, CacheIdentity]:
         media = _media_of(asked) if asked.media else ()
         return self._parser.identify(tenant, asked.model, asked.cache_salt, asked.lora_name, media)
 

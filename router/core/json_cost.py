@@ -116,7 +116,7 @@ async def _slices(utf8: bytes) -> AsyncIterator[tuple[bytes, bytes]]:
 
 
 def _count_values(text: bytes) -> int:
-    return text.count(b",") + text.count(b"{") + text.count(b"[")
+    return len(text) - len(text.translate(None, b",{["))  # One pass costs half of three counts.
 
 
 def _memory_of(utf8: bytes, is_wide: bool, values: int) -> int:

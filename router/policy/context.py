@@ -10,7 +10,7 @@ from indexer.pools.master import PoolMaster
 from router.fleet.worker import Target
 from router.load.speed import prefill_work
 from router.load.traffic import Traffic
-from router.policy.conversations import Turn
+from router.policy.conversations import ConversationTurn
 
 # Loading a token from a slower tier, as a share of the time to compute it.
 _CPU_LOAD, _POOL_LOAD, _DISK_LOAD = 0.15, 0.35, 0.5
@@ -41,7 +41,7 @@ class RoutingContext:
     pooled: Mapping[PoolMaster | None, int]
     held_seconds: Mapping[Target, float]
     """Prefill that is waiting in the router for each target."""
-    turn: Turn | None = None
+    turn: ConversationTurn | None = None
     batch: Batch = NO_BATCH
     best_tokens: int = 0
     best_key: int = 0

@@ -22,7 +22,7 @@ _MAX_UNCONFIRMED = 1024
 
 
 @dataclass(slots=True)
-class Turn:
+class ConversationTurn:
     """One request of a conversation, and where it went."""
 
     table: "Conversations"
@@ -61,7 +61,7 @@ class CachedTurn(NamedTuple):
 
 
 class _Unconfirmed(NamedTuple):
-    turn: Turn
+    turn: ConversationTurn
     target: Target
     shape: Shape
     last_block: bytes
@@ -75,13 +75,13 @@ class Conversations:
         self._index = index
         self._keep_seconds = keep_seconds
         self._event_seconds = event_seconds
-        self._turns: OrderedDict[int, Turn] = OrderedDict()
+        self._turns: OrderedDict[int, ConversationTurn] = OrderedDict()
         self._unconfirmed: dict[int, _Unconfirmed] = {}
 
-    def sent_turn(self, key: int) -> Turn | None:
+    def sent_turn(self, key: int) -> ConversationTurn | None:
         return self._turns.get(key)
 
-    def note_sent(self, turn: Turn, prompt: Prompt, target: Target, now: float) -> None:
+    def note_sent(self, turn: ConversationTurn, prompt: Prompt, target: Target, now: float) -> None:
         turn.worker, turn.rank = target.worker.id, target.rank
         turn.expires_at = now + self._keep_seconds
         self._turns[turn.key] = turn
@@ -95,7 +95,7 @@ class Conversations:
             due_at = now + target.load.backlog(now) + self._event_seconds
             self._unconfirmed[turn.key] = _Unconfirmed(turn, target, shape, last_block, due_at)
 
-    def note_count(self, turn: Turn, counted: int) -> None:
+    def note_count(self, turn: ConversationTurn, counted: int) -> None:
         """The reply has said how many tokens the prompt had."""
         self._unconfirmed.pop(turn.key, None)
         if turn.basis == EXACT and counted != turn.tokens:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from indexer.keys.prompt import Prompt
 from router.fleet.worker import Target, Worker
 from router.policy.context import NO_BATCH, Batch, Costs, RoutingContext
-from router.policy.conversations import Turn
+from router.policy.conversations import ConversationTurn
 from router.tenants.tenant import DEFAULT_TENANT, Tenant
 
 
@@ -31,7 +31,7 @@ class Question:
     why_unfit: Callable[[Worker], str | None] | None = None
     """Says why the front end cannot use a worker, or None if it can."""
     tenant: Tenant = DEFAULT_TENANT
-    turn: Turn | None = None
+    turn: ConversationTurn | None = None
     """Set for a chat, so that the next turn of its conversation can follow it."""
     priority: int = 0
     """The body's own, which orders it within its tenant. Engines differ on which way is first."""

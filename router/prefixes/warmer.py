@@ -17,8 +17,8 @@ from router.fleet.model import Model
 from router.fleet.worker import Target, Worker
 from router.policy.prediction import Prediction
 from router.prefixes.catalog import Attempt, Catalog, Prefix
-from router.prompts.request import Identity, Prompts
-from router.prompts.text import Text
+from router.prompts.request import CacheIdentity, PromptBuilder
+from router.prompts.text import PromptText
 from router.scheduling.holding import BACKED_UP_SECONDS
 from router.scheduling.scheduler import Scheduler
 
@@ -37,7 +37,7 @@ class Warmer:
         self,
         fleet: Fleet,
         catalog: Catalog,
-        prompts: Prompts,
+        prompts: PromptBuilder,
         scheduler: Scheduler,
         options: RouterOptions,
         may_send: Callable[[Worker], bool],
@@ -116,8 +116,8 @@ class Warmer:
         if model is None or (prefix.read_at and now - prefix.read_at < age):
             return
         body, prefix.read_at = spec.as_request(), now
-        text = Text(body, len(msgspec.json.encode(body)))
-        identity = Identity(spec.lora_name or model.adapter, spec.cache_salt)
+        text = PromptText(body, len(msgspec.json.encode(body)))
+        identity = CacheIdentity(spec.lora_name or model.adapter, spec.cache_salt)
         try:
             prefix.prompt, _ = await self._prompts.of_text("prefixes", model, text, identity)
         except RouterError as error:

@@ -13,17 +13,16 @@ from router.core.memory import MemoryCharge
 from router.fleet.fleet import Fleet
 from router.fleet.model import Model
 from router.fleet.worker import Worker
-from router.policy.conversations import Conversations, Turn
+from router.policy.conversations import Conversations, ConversationTurn
 from router.policy.decision import Question
 from router.prompts.adapters import routing_name, would_run_base_model
-from router.prompts.apis import COMPLETIONS as COMPLETIONS
-from router.prompts.apis import RESPONSES, Api
+from router.prompts.apis import COMPLETIONS, RESPONSES, Api
 from router.prompts.batch import batch_of, has_several_sequences
 from router.prompts.fields import DecodedBody, decode_body
 from router.prompts.forms import form_field
 from router.prompts.reader import TokenSource
-from router.prompts.request import Identity, Prompts
-from router.prompts.text import Json, RequestKind, Text, as_bytes
+from router.prompts.request import CacheIdentity, PromptBuilder
+from router.prompts.text import Json, PromptKind, PromptText, as_bytes
 from router.prompts.turns import turn_of
 from router.responses.homes import ResponseHomes
 from router.tenants.isolation import (
@@ -72,7 +71,7 @@ class Asked(NamedTuple):
     tenant: Tenant = DEFAULT_TENANT
 
 
-_PLAIN = Identity()
+_PLAIN = CacheIdentity()
 _POOLING_FIELDS = ("prompt", "query", "text_1", "input", "messages", "documents", "text_2")
 
 
@@ -80,7 +79,11 @@ class BodyParser:
     """Owns the reading of bodies, for the proxy and the questions alike."""
 
     def __init__(
-        self, fleet: Fleet, prompts: Prompts, homes: ResponseHomes, conversations: Conversations
+        self,
+        fleet: Fleet,
+        prompts: PromptBuilder,
+        homes: ResponseHomes,
+        conversations: Conversations,
     ) -> None:
         self._fleet = fleet
         self._prompts = prompts
@@ -167,10 +170,10 @@ class BodyParser:
 
     def _note_count(
         self,
-        kind: RequestKind | None,
+        kind: PromptKind | None,
         source: TokenSource,
         ours: int,
-        turn: Turn | None,
+        turn: ConversationTurn | None,
         worker: Worker,
         theirs: int,
     ) -> None:
@@ -186,7 +189,7 @@ class BodyParser:
         salt: object,
         lora_name: str | None,
         media: Sequence[Media],
-    ) -> tuple[Model, Identity]:
+    ) -> tuple[Model, CacheIdentity]:
         """The workers that can serve a request, and the cache namespace that it uses there."""
         model = self._model(name, lora_name)
         if self._tenants.has_isolated:
@@ -196,7 +199,7 @@ class BodyParser:
             return model, _PLAIN
         # JSON can spell half a surrogate pair, which UTF-8 cannot.
         salt = salt.encode(errors="replace").decode() if isinstance(salt, str) else None
-        return model, Identity(lora_name or model.adapter, salt, media)
+        return model, CacheIdentity(lora_name or model.adapter, salt, media)
 
     def _model(self, name: object, lora_name: str | None = None) -> Model:
         if name and isinstance(name, str):
@@ -221,22 +224,22 @@ async def confirm_in_pools(model: Model, prompt: Prompt) -> None:
         await master.confirm(prompt)
 
 
-def _text_of(api: Api, body: DecodedBody) -> Text:
+def _text_of(api: Api, body: DecodedBody) -> PromptText:
     fields, size, is_plain_json = body.fields, body.size_bytes, body.is_plain_json
     if api.reads_as == "json":
         words = b"".join(as_bytes(fields.get(name)) for name in _POOLING_FIELDS)
-        return Text({"prompt": words.decode()}, size, exact=False, tokenizable=False)
+        return PromptText({"prompt": words.decode()}, size, exact=False, tokenizable=False)
     if body.is_skimmed:
-        return Text(fields, size, tokenizable=False, api="completions")
+        return PromptText(fields, size, tokenizable=False, api="completions")
     if api.reads_as == "embeddings":  # A pooling model may not use its cache as generation does.
         inputs = fields if fields.get("messages") else {"prompt": fields.get("input")}
-        return Text(inputs, size, exact=False, tokenizable=is_plain_json)
+        return PromptText(inputs, size, exact=False, tokenizable=is_plain_json)
     assert api.reads_as != "form"
     if api is COMPLETIONS:
         fields.pop("messages", None)
     # Only the engine has the history behind a previous response.
     is_whole = not (api is RESPONSES and fields.get("previous_response_id"))
-    return Text(fields, size, is_whole, is_plain_json and is_whole, api=api.reads_as)
+    return PromptText(fields, size, is_whole, is_plain_json and is_whole, api=api.reads_as)
 
 
 def _output_limit(fields: Json) -> int:

@@ -12,7 +12,7 @@ from router.core.machine import memory_bytes
 from router.core.tasks import in_daemon_thread
 from router.prompts.rendering.rules import RenderingRules
 from router.prompts.segment_cache import SegmentCache
-from router.prompts.text import Text
+from router.prompts.text import PromptText
 
 if TYPE_CHECKING:
     from router.prompts.local import LocalTokenizer
@@ -53,7 +53,7 @@ class TokenizerSlot:
     def close(self) -> None:
         self._attempt.cancel()
 
-    async def encode(self, text: Text, rules: RenderingRules, seconds: float) -> bytes | None:
+    async def encode(self, text: PromptText, rules: RenderingRules, seconds: float) -> bytes | None:
         """None if it cannot be done, or not in time."""
         if self.tokenizer is None or not self.tokenizer.can_encode(text):
             return None
@@ -77,7 +77,7 @@ class TokenizerSlot:
             library.queued -= 1
 
     def _encode(
-        self, tokenizer: "LocalTokenizer", text: Text, rules: RenderingRules
+        self, tokenizer: "LocalTokenizer", text: PromptText, rules: RenderingRules
     ) -> bytes | None:
         started = time.thread_time()
         try:

@@ -16,7 +16,7 @@ from router.prompts.rendering.rules import SGLANG_RULES, VLLM_RULES, RenderingRu
 from router.prompts.rendering.template import ChatTemplate
 from router.prompts.segment_cache import SegmentCache
 from router.prompts.segments import SegmentEncoder
-from router.prompts.text import Json, Text
+from router.prompts.text import Json, PromptText
 
 # The engines render these families with code of their own, whatever template they ship.
 _RENDERED_BY_CODE = re.compile(r"GptOss|gpt_oss|Deepseek(V32|V4)|KimiK3|Inkling|Ergo|Ernie5_5")
@@ -49,10 +49,10 @@ class LocalTokenizer:
         self._encoder = SegmentEncoder(tokenizer, cache or SegmentCache(0), self._sample())
         self._start_token = self._encoder.encode_whole(special_tokens.get("bos_token", ""), False)
 
-    def can_encode(self, text: Text) -> bool:
+    def can_encode(self, text: PromptText) -> bool:
         return text.api == "completions" or bool(self.renderers)
 
-    def encode(self, text: Text, rules: RenderingRules = VLLM_RULES) -> bytes:
+    def encode(self, text: PromptText, rules: RenderingRules = VLLM_RULES) -> bytes:
         chat = text.chat
         if text.api == "completions":
             adds_special_tokens = bool(chat.get("add_special_tokens", True))

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from router.fleet.worker import Worker
 from router.prompts.library import TokenizerSlot
 from router.prompts.remote import RemoteTokenizer
-from router.prompts.rendering.common import Traits
-from router.prompts.text import RequestKind
+from router.prompts.rendering.common import TemplateTraits
+from router.prompts.text import PromptKind
 from router.prompts.trust import TokenTrust
 
 NOTICES = ("tokens_differ", "tokenizing_failed", "no_tokenizer", "media_unnamed")
 _NOTICE_SECONDS = 600.0
-_PLAIN_CHAT = RequestKind("chat")
+_PLAIN_CHAT = PromptKind("chat")
 
 
 @dataclass(slots=True)
@@ -22,13 +22,13 @@ class ModelTokens:
 
     slot: TokenizerSlot | None
     remote: RemoteTokenizer = field(default_factory=RemoteTokenizer)
-    trust: defaultdict[RequestKind, TokenTrust] = field(
+    trust: defaultdict[PromptKind, TokenTrust] = field(
         default_factory=lambda: defaultdict(TokenTrust)
     )
     first_check: asyncio.Task[None] | None = None
     template_differs: bool = False
     """Whether the sample chat differed when a worker last joined."""
-    worker_traits: Traits | None = None
+    worker_traits: TemplateTraits | None = None
     traits_search: asyncio.Task[None] | None = None
     guessed_at: float = -_NOTICE_SECONDS
     guessed_media_at: float = -_NOTICE_SECONDS

@@ -14,28 +14,32 @@ from router.fleet.model import Model
 from router.fleet.worker import Worker
 from router.prompts.library import TokenizerLibrary, TokenizerSlot, could_be_tokenizer
 from router.prompts.model_tokens import NOTICES, ModelTokens
-from router.prompts.rendering.common import Traits
+from router.prompts.rendering.common import TemplateTraits
 from router.prompts.rendering.rules import MALFORMED, RenderingRules, rules_of
-from router.prompts.text import RequestKind, Text, as_bytes
+from router.prompts.text import PromptKind, PromptText, as_bytes
 
 TokenSource = Literal["given", "local", "worker", "text"]
 _MAX_CHECKS = 16
 _CHECK_SECONDS = 5.0
 _WORDS = "Is the café open at 7:30?\n  Answer in a word."
-_SAMPLE_PROMPT = Text({"prompt": _WORDS}, len(_WORDS), is_traffic=False)
-_SAMPLE_CHAT = Text({"messages": [{"role": "user", "content": _WORDS}]}, 100, is_traffic=False)
-_USUAL_TRAITS = Traits()
-_UNUSUAL_TRAITS = Traits(inline_system=False, thinking_off_effort="low", reads_reasoning=False)
+_SAMPLE_PROMPT = PromptText({"prompt": _WORDS}, len(_WORDS), is_traffic=False)
+_SAMPLE_CHAT = PromptText(
+    {"messages": [{"role": "user", "content": _WORDS}]}, 100, is_traffic=False
+)
+_USUAL_TRAITS = TemplateTraits()
+_UNUSUAL_TRAITS = TemplateTraits(
+    inline_system=False, thinking_off_effort="low", reads_reasoning=False
+)
 
 
-class Reading(NamedTuple):
+class PromptTokens(NamedTuple):
     """A prompt's tokens, and where they came from."""
 
     tokens: bytes
     source: TokenSource
     exact: bool = True
     media: Sequence[Media] = ()
-    kind: RequestKind | None = None
+    kind: PromptKind | None = None
     """Set where a reply's prompt count can show whether these tokens are right."""
 
 
@@ -60,7 +64,9 @@ class PromptReader:
         self._library.close()
         await self._checks.close()
 
-    async def read(self, model: Model, text: Text, *, media_given: bool = False) -> Reading:
+    async def read(
+        self, model: Model, text: PromptText, *, media_given: bool = False
+    ) -> PromptTokens:
         state = self._state(model)
         await self._wait_for_tokenizer(model, state)
         if text.api in ("messages", "responses"):
@@ -76,10 +82,10 @@ class PromptReader:
             reading = await self._read_words(model, state, text)
             if reading is None and text.exact and text.is_traffic:
                 state.guessed_at = time.monotonic()
-        return reading or Reading(text.stand_in_tokens(), "text", exact=False)
+        return reading or PromptTokens(text.stand_in_tokens(), "text", exact=False)
 
     def note_count(
-        self, worker: Worker, kind: RequestKind, source: TokenSource, ours: int, theirs: int
+        self, worker: Worker, kind: PromptKind, source: TokenSource, ours: int, theirs: int
     ) -> None:
         """Set a reply's own prompt count beside the count that a reading gave."""
         state = self._by_model.get(worker.model or "")
@@ -141,7 +147,7 @@ class PromptReader:
         if time.monotonic() - slot.started_at < _CHECK_SECONDS:
             await asyncio.wait([pending], timeout=self._options.tokenize_seconds)
 
-    async def _convert(self, model: Model, state: ModelTokens, text: Text) -> None:
+    async def _convert(self, model: Model, state: ModelTokens, text: PromptText) -> None:
         """Fill in the chat that the engine would make of a Messages or Responses body."""
         convert, worker = _rules_for(model).conversions[text.api], model.workers[0]
         try:
@@ -161,7 +167,7 @@ class PromptReader:
             text.chat = {"prompt": as_bytes(words).decode()}
             text.tokenizable = False
 
-    async def _ask_for_traits(self, model: Model, state: ModelTokens) -> Traits | None:
+    async def _ask_for_traits(self, model: Model, state: ModelTokens) -> TemplateTraits | None:
         async def search() -> None:
             state.worker_traits = await state.remote.find_traits(_alike(model), model.base)
 
@@ -172,7 +178,9 @@ class PromptReader:
         await asyncio.wait([state.traits_search], timeout=self._options.tokenize_seconds)
         return state.worker_traits
 
-    async def _read_words(self, model: Model, state: ModelTokens, text: Text) -> Reading | None:
+    async def _read_words(
+        self, model: Model, state: ModelTokens, text: PromptText
+    ) -> PromptTokens | None:
         trust, now = state.trust[text.kind], time.monotonic()
         is_unfit = text.api != "completions" and not _has_fit_template(state, now)
         is_unfit = is_unfit or bool(text.body.get("suffix"))
@@ -183,8 +191,8 @@ class PromptReader:
         return reading or await self._read_from_worker(model, state, text)
 
     async def _read_locally(
-        self, model: Model, state: ModelTokens, text: Text, *, is_fit: bool
-    ) -> Reading | None:
+        self, model: Model, state: ModelTokens, text: PromptText, *, is_fit: bool
+    ) -> PromptTokens | None:
         # A template that a request brings is a program, and is never run here.
         if state.slot is None or _brings_template(text):
             return None
@@ -193,16 +201,16 @@ class PromptReader:
             return None
         tokens = text.truncated(tokens)
         if not (text.exact and is_fit):
-            return Reading(tokens, "local", exact=False)
+            return PromptTokens(tokens, "local", exact=False)
         trust = state.trust[text.kind]
         is_exact = trust.believes_local(time.monotonic())
         if is_exact and trust.is_due() and len(self._checks) < _MAX_CHECKS:
             self._checks.start(self._check(model.base, state, _alike(model), text, tokens))
-        return Reading(tokens, "local", is_exact, kind=text.kind)
+        return PromptTokens(tokens, "local", is_exact, kind=text.kind)
 
     async def _read_from_worker(
-        self, model: Model, state: ModelTokens, text: Text, *, for_media: bool = False
-    ) -> Reading | None:
+        self, model: Model, state: ModelTokens, text: PromptText, *, for_media: bool = False
+    ) -> PromptTokens | None:
         answer = await state.remote.ask(
             _alike(model), model.base, text, self._options.tokenize_seconds, for_media=for_media
         )
@@ -211,7 +219,7 @@ class PromptReader:
         tokens, media = answer[0]
         is_exact = text.exact and not state.trust[text.kind].worker.is_overruled(time.monotonic())
         kind = text.kind if text.exact else None
-        return Reading(text.truncated(tokens), "worker", is_exact, media, kind)
+        return PromptTokens(text.truncated(tokens), "worker", is_exact, media, kind)
 
     async def _check_samples(
         self, model: Model, state: ModelTokens, slot: TokenizerSlot, worker: Worker
@@ -226,7 +234,12 @@ class PromptReader:
         state.template_differs = state.trust[_SAMPLE_CHAT.kind].differs(time.monotonic())
 
     async def _check(
-        self, name: str, state: ModelTokens, workers: Sequence[Worker], text: Text, ours: bytes
+        self,
+        name: str,
+        state: ModelTokens,
+        workers: Sequence[Worker],
+        text: PromptText,
+        ours: bytes,
     ) -> None:
         if answer := await state.remote.ask(workers, name, text, _CHECK_SECONDS, for_media=False):
             theirs = text.truncated(answer[0].tokens)
@@ -250,13 +263,13 @@ def _has_fit_template(state: ModelTokens, now: float) -> bool:
     return not state.has_wrong_template(now)
 
 
-def _known_traits(model: Model, state: ModelTokens) -> Traits | None:
+def _known_traits(model: Model, state: ModelTokens) -> TemplateTraits | None:
     if state.slot and state.slot.tokenizer and _has_fit_template(state, time.monotonic()):
         return state.slot.tokenizer.renderers[_rules_for(model)].traits
     return state.worker_traits
 
 
-def _brings_template(text: Text) -> bool:
+def _brings_template(text: PromptText) -> bool:
     arguments = text.body.get("chat_template_kwargs")
     nested = isinstance(arguments, dict) and arguments.get("chat_template")
     return bool(text.body.get("chat_template") or nested)

@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 
 from router.fleet.client import CallFailed
 from router.fleet.worker import Worker
-from router.prompts.rendering.common import Traits, tool_call, tool_message
+from router.prompts.rendering.common import TemplateTraits, tool_call, tool_message
 from router.prompts.rendering.rules import MALFORMED, rules_of
 from router.prompts.rendering.vllm_chat import THINKING_EFFORTS, effort_trial, thinking_off_effort
-from router.prompts.text import ApiName, Json, Text
+from router.prompts.text import ApiName, Json, PromptText
 from router.prompts.witnesses import (
     TOKENIZE,
     Witness,
@@ -43,7 +43,13 @@ class RemoteTokenizer:
         )
 
     async def ask(
-        self, workers: Sequence[Worker], model: str, text: Text, seconds: float, *, for_media: bool
+        self,
+        workers: Sequence[Worker],
+        model: str,
+        text: PromptText,
+        seconds: float,
+        *,
+        for_media: bool,
     ) -> tuple[WorkerTokens, Worker] | None:
         """`workers` all run one engine."""
         now = time.monotonic()
@@ -77,7 +83,7 @@ class RemoteTokenizer:
             self._calls -= 1
         return None
 
-    async def find_traits(self, workers: Sequence[Worker], model: str) -> Traits | None:
+    async def find_traits(self, workers: Sequence[Worker], model: str) -> TemplateTraits | None:
         """Learn from trial chats what the model's template would have told. None if that fails."""
         able = self._in_turn(workers, [TOKENIZE], time.monotonic())
         if not able:
@@ -87,7 +93,9 @@ class RemoteTokenizer:
         async def tokens_of(chat: Json) -> bytes | None:
             assert client is not None
             try:
-                return (await TOKENIZE.ask(client, model, Text(chat, 0), rules_of(engine))).tokens
+                return (
+                    await TOKENIZE.ask(client, model, PromptText(chat, 0), rules_of(engine))
+                ).tokens
             except CallFailed as error:
                 if _is_about_the_body(error):
                     return None
@@ -99,7 +107,7 @@ class RemoteTokenizer:
             a, b, thought_a, thought_b, *by_effort = [await tokens_of(chat) for chat in trials]
         except CallFailed:
             return None
-        return Traits(
+        return TemplateTraits(
             inline_system=a != b if engine == "sglang" else a is not None,
             thinking_off_effort=thinking_off_effort(by_effort),
             reads_reasoning=thought_a != thought_b,
@@ -122,7 +130,7 @@ class RemoteTokenizer:
         return (able[self._turn :] + able[: self._turn])[:_WORKERS_TRIED]
 
     async def _ask_one(
-        self, worker: Worker, ways: list[Witness], model: str, text: Text, now: float
+        self, worker: Worker, ways: list[Witness], model: str, text: PromptText, now: float
     ) -> WorkerTokens | None:
         """None if it offers none of these routes. A body that one refuses is shown to the next."""
         refusal = None

@@ -11,8 +11,8 @@ from indexer.keys.prompt import Media, Prompt
 from router.core.errors import BadInput, TooLarge
 from router.core.json_cost import too_complex
 from router.fleet.model import Model
-from router.prompts.reader import PromptReader, Reading
-from router.prompts.text import Text, objects_in
+from router.prompts.reader import PromptReader, PromptTokens
+from router.prompts.text import PromptText
 from router.tenants.directory import TenantDirectory
 
 Token = Annotated[int, Meta(ge=0, le=MAX_TOKEN)]
@@ -20,7 +20,7 @@ _MAX_MEDIA_TOKENS = 1 << 20
 _MEDIA_COVERAGE = 4  # Items may overlap a little. Many overlaps would stall the event loop.
 
 
-class Identity(NamedTuple):
+class CacheIdentity(NamedTuple):
     """What, besides its tokens, decides which cached blocks a prompt can use."""
 
     lora_name: str | None = None
@@ -28,7 +28,7 @@ class Identity(NamedTuple):
     media: Sequence[Media] = ()
 
 
-class Prompts:
+class PromptBuilder:
     """Builds prompts from tokens or from text, and refuses those that are too large."""
 
     def __init__(
@@ -38,7 +38,7 @@ class Prompts:
         self.reader = reader
         self._max_tokens = max_tokens
 
-    def of_tokens(self, tokens: bytes, identity: Identity, *, exact: bool = True) -> Prompt:
+    def of_tokens(self, tokens: bytes, identity: CacheIdentity, *, exact: bool = True) -> Prompt:
         length = len(tokens) // TOKEN_BYTES
         self.check_length(length)
         if identity.media:
@@ -60,25 +60,35 @@ class Prompts:
             )
 
     async def of_text(
-        self, route: str, model: Model, text: Text, identity: Identity, tokens: bytes | None = None
-    ) -> tuple[Prompt, Reading]:
+        self,
+        route: str,
+        model: Model,
+        text: PromptText,
+        identity: CacheIdentity,
+        tokens: bytes | None = None,
+    ) -> tuple[Prompt, PromptTokens]:
         """`tokens` are those already cut out of the body's `prompt`."""
         text.cache_salt = identity.cache_salt
         if tokens is None and text.api == "completions":
             tokens = _settle_prompt(text)
-        elif text.api == "chat" and not objects_in(text.body["messages"]):
+        elif text.api == "chat" and not _has_messages(text):
             text.tokenizable = False
         if tokens is None:
             reading = await self.reader.read(model, text, media_given=bool(identity.media))
         else:
-            reading = Reading(text.truncated(tokens), "given", text.exact)
+            reading = PromptTokens(text.truncated(tokens), "given", text.exact)
         self.reader.counts[route, reading.source] += 1
         is_real = reading.source != "text"
         identity = identity._replace(media=(identity.media or reading.media) if is_real else ())
         return self.of_tokens(reading.tokens, identity, exact=reading.exact), reading
 
 
-def _settle_prompt(text: Text) -> bytes | None:
+def _has_messages(text: PromptText) -> bool:
+    messages = text.body["messages"]
+    return isinstance(messages, list) and any(isinstance(each, dict) for each in messages)
+
+
+def _settle_prompt(text: PromptText) -> bytes | None:
     """A prompt may be words or tokens, or a list of either. A list is routed by its first."""
     prompt = text.body.get("prompt")
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):

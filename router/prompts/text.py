@@ -16,7 +16,7 @@ BILLING_LINE = "x-anthropic-billing-header"
 _MAX_STAND_IN_BYTES = 1 << 20
 
 
-class RequestKind(NamedTuple):
+class PromptKind(NamedTuple):
     """Requests of one kind are rendered by the same rules, and so are trusted together."""
 
     api: ApiName
@@ -27,7 +27,7 @@ class RequestKind(NamedTuple):
 
 
 @dataclass(slots=True)
-class Text:
+class PromptText:
     """A request's body, with what is needed to find its tokens."""
 
     body: Json
@@ -51,8 +51,8 @@ class Text:
             self.api = "completions"
 
     @property
-    def kind(self) -> RequestKind:
-        return RequestKind(self.api, self.api != "completions" and bool(self.body.get("tools")))
+    def kind(self) -> PromptKind:
+        return PromptKind(self.api, self.api != "completions" and bool(self.body.get("tools")))
 
     @property
     def has_media(self) -> bool:
@@ -63,7 +63,7 @@ class Text:
                 return True
         return False
 
-    def with_media_as_words(self) -> "Text":
+    def with_media_as_words(self) -> "PromptText":
         """The same chat with a digest in place of each image, so that it can be tokenized.
 
         Its tokens are the engine's up to the first image, and tell images apart after that.
@@ -75,7 +75,9 @@ class Text:
             for message in objects_in(self.chat["messages"])
         ]
         chat = self.chat | {"messages": messages}
-        return Text(chat, self.size_bytes, False, is_traffic=False, cache_salt=self.cache_salt)
+        return PromptText(
+            chat, self.size_bytes, False, is_traffic=False, cache_salt=self.cache_salt
+        )
 
     def truncated(self, tokens: bytes) -> bytes:
         kept = self.body.get("truncate_prompt_tokens")

@@ -5,17 +5,21 @@ from itertools import islice
 
 from indexer.kernel import xxh3
 from indexer.kernel.packed import TOKEN_BYTES
-from router.policy.conversations import EXACT, CachedTurn, Conversations, Turn
-from router.prompts.reader import Reading
-from router.prompts.text import Json, Text, message_bytes
+from router.policy.conversations import EXACT, CachedTurn, Conversations, ConversationTurn
+from router.prompts.reader import PromptTokens
+from router.prompts.text import Json, PromptText, message_bytes
 
 _TURNS_SEARCHED = 8
 _OPENING_MESSAGES = 4
 
 
 def turn_of(
-    conversations: Conversations, namespace: str, text: Text, reading: Reading, tokens: int
-) -> Turn | None:
+    conversations: Conversations,
+    namespace: str,
+    text: PromptText,
+    reading: PromptTokens,
+    tokens: int,
+) -> ConversationTurn | None:
     """`namespace` keeps models, adapters and salts apart. None for what is not a chat."""
     messages = text.chat.get("messages")
     if not (isinstance(messages, list) and messages and text.api != "completions"):
@@ -27,7 +31,7 @@ def turn_of(
             if message.get("role") not in ("system", "developer"):
                 break
         basis = EXACT if reading.exact else reading.source
-        turn = Turn(conversations, _key(messages, len(messages), seed), basis, tokens)
+        turn = ConversationTurn(conversations, _key(messages, len(messages), seed), basis, tokens)
         for count in islice(_earlier_lengths(messages), _TURNS_SEARCHED):
             if earlier := conversations.sent_turn(_key(messages, count, seed)):
                 if earlier.basis != basis:
@@ -45,7 +49,9 @@ def _earlier_lengths(messages: list[Json]) -> Iterator[int]:
     return (count for count in counts if messages[count].get("role") == "assistant")
 
 
-def _covered_tokens(earlier: Turn, turn: Turn, new_messages: list[Json]) -> int:
+def _covered_tokens(
+    earlier: ConversationTurn, turn: ConversationTurn, new_messages: list[Json]
+) -> int:
     """A stand-in counts in other units than a tokenizer, so its length does not carry over."""
     if "text" not in (earlier.basis, turn.basis):
         return earlier.tokens

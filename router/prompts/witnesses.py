@@ -11,7 +11,7 @@ from router.fleet.client import WorkerClient
 from router.prompts.rendering.common import given
 from router.prompts.rendering.rules import RenderingRules, rules_of
 from router.prompts.rendering.vllm_messages import disables_thinking
-from router.prompts.text import Json, Text
+from router.prompts.text import Json, PromptText
 
 _RENDER_ROUTES = {
     "chat": "/v1/chat/completions/render",
@@ -33,7 +33,7 @@ class Witness(NamedTuple):
     """One route, and the call that reads tokens from it."""
 
     path: str
-    ask: Callable[[WorkerClient, str, Text, RenderingRules], Awaitable[WorkerTokens]]
+    ask: Callable[[WorkerClient, str, PromptText, RenderingRules], Awaitable[WorkerTokens]]
 
 
 class _TokenizeReply(Struct):
@@ -55,7 +55,7 @@ class _RenderReply(Struct):
     features: _Features | None = None
 
 
-def witnesses_for(text: Text, engine: str, *, for_media: bool) -> list[Witness]:
+def witnesses_for(text: PromptText, engine: str, *, for_media: bool) -> list[Witness]:
     """Best first. A render route shares the serving code, and alone gives the ids of media."""
     render = (
         [Witness(_RENDER_ROUTES[text.api], _render)] if rules_of(engine).has_render_routes else []
@@ -72,7 +72,7 @@ def is_render_route(path: str) -> bool:
 
 
 async def _tokenize(
-    client: WorkerClient, model: str, text: Text, rules: RenderingRules
+    client: WorkerClient, model: str, text: PromptText, rules: RenderingRules
 ) -> WorkerTokens:
     if text.api == "completions":
         body = given(text.body, "prompt", "add_special_tokens")
@@ -86,7 +86,7 @@ TOKENIZE = Witness("/tokenize", _tokenize)
 
 
 async def _render(
-    client: WorkerClient, model: str, text: Text, rules: RenderingRules
+    client: WorkerClient, model: str, text: PromptText, rules: RenderingRules
 ) -> WorkerTokens:
     path, body = _RENDER_ROUTES[text.api], _for_render(text) | {"model": model}
     if text.api == "completions":
@@ -103,7 +103,7 @@ async def _render(
     return WorkerTokens(pack_tokens(reply.token_ids), media)
 
 
-def _for_render(text: Text) -> Json:
+def _for_render(text: PromptText) -> Json:
     body = {name: value for name, value in text.body.items() if name not in _NOT_FOR_RENDER}
     if text.api == "messages":
         body.setdefault("max_tokens", 1)  # the route requires it, and a question may leave it out

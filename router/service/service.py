@@ -30,7 +30,7 @@ from router.prefixes.catalog import Catalog
 from router.prefixes.warmer import PAUSE_SECONDS, Warmer
 from router.prompts.body import BodyParser
 from router.prompts.reader import PromptReader
-from router.prompts.request import Prompts
+from router.prompts.request import PromptBuilder
 from router.responses.homes import ResponseHomes
 from router.responses.keeper import SAVE_SECONDS, HomeFile, HomeKeeper, HomeLog
 from router.responses.search import HomeSearch
@@ -87,7 +87,7 @@ class Service:
         self.snapshots = Snapshots(self.fleet, self.stores)
         self._home_keepers = [HomeKeeper(self.homes, each) for each in self._home_logs()]
 
-        self.prompts = Prompts(
+        self.prompts = PromptBuilder(
             PromptReader(self.fleet, options), options.max_prompt_tokens, self.tenants
         )
         conversations = Conversations(

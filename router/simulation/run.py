@@ -15,7 +15,8 @@ from router.fleet.fleet import Fleet
 from router.fleet.spec import WorkerSpec
 from router.fleet.worker import Target
 from router.policy.decision import Question
-from router.prompts.body import COMPLETIONS, ParsedRequest
+from router.prompts.apis import COMPLETIONS
+from router.prompts.body import ParsedRequest
 from router.responses.homes import ResponseHomes
 from router.scheduling.chooser import POLICIES, Chooser
 from router.scheduling.scheduler import Scheduler

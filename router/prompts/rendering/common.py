@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from router.prompts.text import Json
 
 
-class Traits(NamedTuple):
+class TemplateTraits(NamedTuple):
     """What an engine asks of a model before it turns a Messages or Responses body into a chat."""
 
     inline_system: bool = True
@@ -30,7 +30,7 @@ class Rendered(NamedTuple):
 class Renderer(Protocol):
     """One engine's way with one model's templates."""
 
-    traits: Traits
+    traits: TemplateTraits
 
     def render(self, chat: Json) -> Rendered: ...
 

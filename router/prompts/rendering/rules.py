@@ -11,7 +11,7 @@ from router.prompts.rendering import (
     vllm_messages,
     vllm_responses,
 )
-from router.prompts.rendering.common import Renderer, Traits
+from router.prompts.rendering.common import Renderer, TemplateTraits
 from router.prompts.rendering.template import ChatTemplate
 from router.prompts.text import Json
 
@@ -23,7 +23,7 @@ MALFORMED = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
 class RenderingRules:
     """How one engine gets from a body of any API to a prompt's text."""
 
-    conversions: dict[str, Callable[[Json, Traits], Json]]
+    conversions: dict[str, Callable[[Json, TemplateTraits], Json]]
     """By API, how a body becomes a valid chat."""
     renderer: Callable[[dict[str, ChatTemplate]], Renderer]
     for_tokenize: Callable[[Json], Json]

@@ -7,7 +7,7 @@ from jinja2 import meta, nodes
 
 from router.prompts.rendering.common import (
     Rendered,
-    Traits,
+    TemplateTraits,
     given,
     parsed_arguments,
     text_part,
@@ -42,10 +42,12 @@ class SglangRenderer:
             for loop in template.tree.find_all(nodes.For)
         )
         variables = meta.find_undeclared_variables(template.tree)
-        self.traits = Traits(
+        self.traits = TemplateTraits(
             inline_system=_TRIAL_WORDS in (template.with_inline_system(_TRIAL_WORDS) or ""),
             reads_reasoning=_reads_key(template.tree, "reasoning_content"),
-            thinking_switches=tuple(x for x in Traits().thinking_switches if x in variables)[:1],
+            thinking_switches=tuple(
+                x for x in TemplateTraits().thinking_switches if x in variables
+            )[:1],
         )
 
     def render(self, chat: Json) -> Rendered:

@@ -4,7 +4,7 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from router.prompts.rendering.common import (
-    Traits,
+    TemplateTraits,
     content_of,
     function_tool,
     given,
@@ -17,7 +17,7 @@ from router.prompts.rendering.common import (
 from router.prompts.text import Json
 
 
-def as_chat(body: Json, traits: Traits) -> Json:
+def as_chat(body: Json, traits: TemplateTraits) -> Json:
     turns, leading = _without_cleared(body["messages"]), _top_system_texts(body.get("system"))
     if not traits.inline_system:
         first = list(takewhile(lambda turn: turn["role"] == "system", turns))
@@ -85,7 +85,7 @@ def _from_user_blocks(blocks: list[Json]) -> list[Json]:
     return messages
 
 
-def _from_other_blocks(role: str, blocks: list[Json], traits: Traits) -> Json:
+def _from_other_blocks(role: str, blocks: list[Json], traits: TemplateTraits) -> Json:
     message: Json = {"role": role}
     parts = [part for block in blocks if (part := _part(block))]
     thoughts = [b["thinking"] for b in blocks if b["type"] == "thinking" and b.get("thinking")]
@@ -145,7 +145,7 @@ def _tool_choice(choice: Json) -> Json | str | None:
     return "none" if choice.get("type") == "none" else None
 
 
-def _template_arguments(body: Json, traits: Traits) -> Json:
+def _template_arguments(body: Json, traits: TemplateTraits) -> Json:
     """Here, unlike in a chat, an effort does not switch thinking on."""
     arguments: Json = {}
     if body.get("thinking") and traits.parses_reasoning:

@@ -5,7 +5,7 @@ import zlib
 from typing import Any
 
 from router.prompts.rendering.common import (
-    Traits,
+    TemplateTraits,
     custom_tool_schema,
     function_tool,
     given,
@@ -21,7 +21,7 @@ _PACKED_REASONING = "sglang-reasoning-v1."
 _MAX_PACKING_RATIO = 32  # a small body must not unpack into a huge one
 
 
-def as_chat(body: Json, traits: Traits) -> Json:
+def as_chat(body: Json, traits: TemplateTraits) -> Json:
     items = body["input"]
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]

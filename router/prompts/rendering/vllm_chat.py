@@ -6,7 +6,7 @@ from jinja2 import nodes
 
 from router.prompts.rendering.common import (
     Rendered,
-    Traits,
+    TemplateTraits,
     function_tool,
     given,
     parsed_arguments,
@@ -42,7 +42,7 @@ class VllmRenderer:
         }
         used = {template_for(templates, None), template_for(templates, [])}
         trials = [self._trial(effort) for effort in ("none", *THINKING_EFFORTS)]
-        self.traits = Traits(
+        self.traits = TemplateTraits(
             inline_system=all(t.with_inline_system("t") is not None for t in used),
             thinking_off_effort=thinking_off_effort(trials),
         )

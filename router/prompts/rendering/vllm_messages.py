@@ -3,7 +3,7 @@
 from typing import Any
 
 from router.prompts.rendering.common import (
-    Traits,
+    TemplateTraits,
     content_of,
     function_tool,
     given,
@@ -18,7 +18,7 @@ from router.prompts.text import BILLING_LINE, Json, objects_in
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 
 
-def as_chat(body: Json, traits: Traits) -> Json:
+def as_chat(body: Json, traits: TemplateTraits) -> Json:
     system = body.get("system") or ""
     leading = [system if isinstance(system, str) else _system_text(system)]
     messages: list[Json] = []

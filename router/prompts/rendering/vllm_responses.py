@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from router.prompts.rendering.common import (
-    Traits,
+    TemplateTraits,
     custom_tool_schema,
     function_tool,
     given,
@@ -16,7 +16,7 @@ from router.prompts.text import Json
 _FUNCTION_FIELDS = ("name", "description", "parameters", "strict", "defer_loading")
 
 
-def as_chat(body: Json, traits: Traits) -> Json:
+def as_chat(body: Json, traits: TemplateTraits) -> Json:
     items = body["input"]
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]

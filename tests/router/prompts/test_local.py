@@ -4,7 +4,7 @@ import pytest
 
 from indexer.kernel.packed import tokens_in
 from router.prompts.local import LocalTokenizer
-from router.prompts.text import Text
+from router.prompts.text import PromptText
 from tests.support.captures import VLLM_CAPTURES, read_lines
 from tests.support.tokenizer import CAPTURED_MODEL, copy_captured_tokenizer, write_letter_tokenizer
 
@@ -27,7 +27,7 @@ def test_local_tokens_equal_vllms_for_every_captured_text(tmp_path):
     for template, lines in by_template.items():
         tokenizer = LocalTokenizer(copy_captured_tokenizer(tmp_path, template))
         for line in lines:
-            text = Text(line["body"], 0)
+            text = PromptText(line["body"], 0)
             tokens = text.truncated(tokenizer.encode(text))
             assert list(tokens_in(tokens)) == line["prompt_token_ids"], line["note"]
         (tmp_path / "chat_template.jinja").unlink(missing_ok=True)
@@ -104,4 +104,4 @@ def test_local_tokens_equal_vllms_for_every_captured_text(tmp_path):
 )
 def test_a_chat_is_prepared_as_vllm_prepares_it(tmp_path, template, body, rendered):
     tokenizer = LocalTokenizer(write_letter_tokenizer(tmp_path, template))
-    assert "".join(map(chr, tokens_in(tokenizer.encode(Text(body, 0))))) == rendered
+    assert "".join(map(chr, tokens_in(tokenizer.encode(PromptText(body, 0))))) == rendered

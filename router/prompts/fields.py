@@ -161,7 +161,7 @@ async def _read_hashes(text: bytes) -> list[int] | None:
 async def _skim(body: bytes) -> Json:
     """Read only the smallest fields, and any hashes. The engine will judge the rest."""
     spans = await _spans_by_name(body)
-    fields = {}
+    fields: Json = {}
     room = _SKIMMED_BYTES
     for name, span in sorted(spans.items(), key=lambda item: item[1].end - item[1].colon):
         if name in _PROMPT_FIELDS:

@@ -66,7 +66,8 @@ class UnscheduledProxy:
 
     async def to_any_worker(self, call: Call) -> int:
         with while_client_stays(call):
-            workers, causes = tokenizing_workers(await self._parser.model_of(call.utf8)), []
+            workers = tokenizing_workers(await self._parser.model_of(call.utf8, call.charge))
+            causes = []
             for worker in workers:
                 try:
                     response = await self._send(call, worker, _TOKENIZER_TIMEOUT)

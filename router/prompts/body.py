@@ -122,7 +122,7 @@ class BodyParser:
         )
         return ParsedRequest(api, question, is_comparable=False)
 
-    async def model_of(self, utf8: bytes, charge: MemoryCharge | None = None) -> Model:
+    async def model_of(self, utf8: bytes, charge: MemoryCharge) -> Model:
         """For a request that is forwarded by its model alone."""
         body = await decode_body(utf8, b"tokens", charge=charge)
         return self._model(body.fields.get("model"))

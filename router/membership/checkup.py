@@ -15,6 +15,8 @@ from router.fleet.progress import RequestKind
 from router.fleet.worker import Worker
 
 _JOINING_SECONDS = 25.0  # SGLang's /health runs the model, and gives itself 20 s.
+_LONG_PROMPT_TOKENS = 2048
+_PATIENCE_FOR_LONG_PROMPTS = 3
 _NO_ROUTE = (404, 405)
 
 
@@ -85,9 +87,16 @@ class Checkup:
             return
         if health.progress.quiet_seconds(now):
             is_last = not ready_peers_of(self._fleet, worker)
-            health.review_silence(now, self._stall_seconds, is_last=is_last)
+            health.review_silence(now, self._patience(), is_last=is_last)
         if health.wants_trial(now, self._stall_seconds) and (not self._trial or self._trial.done()):
             self._trial = asyncio.create_task(self._try(client))
+
+    def _patience(self) -> float:
+        """Nothing moves during one step, and a step of a long prefill is slow."""
+        worker = self._worker
+        tokens = sum(target.load.tokens for target in worker.targets)
+        share = min(1.0, tokens / max(1, worker.active_requests) / _LONG_PROMPT_TOKENS)
+        return self._stall_seconds * (1 + (_PATIENCE_FOR_LONG_PROMPTS - 1) * share)
 
     async def _ask_health(self, client: WorkerClient, is_thorough: bool) -> CallFailed | None:
         engine = self._worker.engine
@@ -115,7 +124,7 @@ class Checkup:
         health = worker.health
         self._fallbacks["trial"] += 1
         try:
-            await client.call(*_trial(health.progress.kind, worker.model), self._stall_seconds)
+            await client.call(*_trial(health.progress.kind, worker.model), self._patience())
         except CallFailed as error:
             if error.is_silence or error.is_own_limit or error.status in (429, 503):
                 return

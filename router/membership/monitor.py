@@ -51,6 +51,7 @@ class WorkerMonitor:
         self.worker = worker
         self._dependencies = dependencies
         self.restored, self.tried = asyncio.Event(), asyncio.Event()
+        self._logged_state = worker.state
         self._checks_since_probe = 0
         self._gauges_read_at = time.monotonic()
         self._checkup = Checkup(
@@ -104,13 +105,15 @@ class WorkerMonitor:
     async def _check(self) -> None:
         self._follow()
         if self.worker.client:
-            before = self.worker.state
             await self._check_engine(self.worker.client)
-            self._log_change(before)
+            self._log_change()
         self.tried.set()
 
-    def _log_change(self, before: str) -> None:
+    def _log_change(self) -> None:
+        """Requests eject a worker between checks, so the state is compared with the last logged."""
         worker = self.worker
+        before = self._logged_state
+        self._logged_state = worker.state
         if worker.state == "unhealthy" and before != "unhealthy":
             log.warning("Worker %s takes no traffic: %s", worker.id, worker.health.error)
         elif worker.state != before:
@@ -167,7 +170,9 @@ class WorkerMonitor:
         if None not in started and started[0] != started[1]:
             self._note_new_process(now)
         self._gauges_read_at = now
-        if gauges.hit_tokens is not None and gauges.queried_tokens is not None:
+        # SGLang's decoder counts the hits of its prefill workers.
+        has_own_hits = not worker.needs_prefiller
+        if has_own_hits and gauges.hit_tokens is not None and gauges.queried_tokens is not None:
             worker.accuracy.note_counters(gauges.hit_tokens, gauges.queried_tokens)
         targets = worker.targets
         for target in targets:

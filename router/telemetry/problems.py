@@ -47,7 +47,7 @@ def _reach(worker: Worker) -> Iterator[Problem]:
             "Check the URL and the engine's log. It rejoins by itself.",
         )
     # SGLang turns its cache off on a decode worker, which computes no prompts.
-    if not worker.caches_prefixes and (worker.spec.role != "decode" or worker.engine.decodes_alone):
+    if not worker.caches_prefixes and not worker.needs_prefiller:
         yield Problem("prefix_caching_off", worker.engine.caching_fix)
     if worker.numbering.is_refused:
         ranks = ", ".join(str(target.rank) for target in worker.targets[:16])

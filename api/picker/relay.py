@@ -63,7 +63,8 @@ class GatewayRelay:
         else:
             tracker.on_status(head.status)
         request_id = self._headers["x-request-id"]
-        await stream.send_reply_head(for_client(head.headers, decision, request_id))
+        held_seconds = tracker.record.held_seconds(time.monotonic())
+        await stream.send_reply_head(for_client(head.headers, decision, request_id, held_seconds))
         if head.status in REFUSALS:
             await self._relay_refusal(decision, head.status)
         else:

@@ -171,6 +171,23 @@ async def test_refusals_have_our_shape_and_reach_no_worker(start_gateway, start_
     assert worker.sent_to(CHAT) == []
 
 
+@BODY_MODES
+async def test_a_tenants_salt_reaches_the_worker(start_gateway, start_worker, modes):
+    worker = await start_worker()
+    gateway, _ = await start_gateway(
+        worker,
+        envoy=lambda config: config.body_modes(*modes),
+        tenants=[{"name": "search", "cache_salt": "pepper"}],
+        tenant_header="x-team",
+    )
+    teams = ["search", "other", "search"]
+    replies = [await gateway.post(COMPLETIONS, STREAM, {"x-team": team}) for team in teams]
+    assert [reply.overlap for reply in replies] == [0, 0, 96]
+    salted, plain, _ = (seen.json for seen in worker.sent_to(COMPLETIONS))
+    assert salted.pop("cache_salt")
+    assert salted == plain == STREAM
+
+
 async def test_the_router_lists_the_models(start_gateway, start_worker):
     gateway, _ = await start_gateway(await start_worker(model="a"), await start_worker(model="b"))
     assert {card["id"] for card in (await gateway.get("/v1/models")).json["data"]} == {"a", "b"}

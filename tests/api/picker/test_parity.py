@@ -85,7 +85,7 @@ async def test_a_tenant_is_known_by_its_key_or_the_gateways_header(start_picker,
 
     assert (await ask()).status == (await ask(**{"x-team": ""})).status == 401
     by_header = await ask(**{"x-team": "search"})
-    assert by_header.destination
+    assert json.loads(by_header.body)["cache_salt"]
     assert (await ask(authorization="Bearer search-key")).status == 429  # It may have only one.
     assert json.loads((await ask(**{"x-team": "batch"})).body) == BODY
     assert (await router.post(COMPLETIONS, BODY, {"x-team": "batch"})).status == 401

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable
 
+from indexer.kernel.packed import HASH_BYTES
 from router.fleet.fleet import Fleet
 from router.fleet.worker import Target
 from router.policy.prediction import Prediction
@@ -29,6 +30,7 @@ def _describe(reservation: Reservation, prediction: Prediction | None) -> Opened
         reservation.watched,
         reservation.first_token_at is not None,
         prediction,
+        reservation.sampled_keys,
     )
 
 
@@ -110,6 +112,8 @@ class SharedLoad:
             reservation = Reservation(
                 opened.id, target, opened.tokens, seconds, opened.watched, now
             )
+            if len(opened.sampled_keys) % HASH_BYTES == 0:
+                reservation.sampled_keys = opened.sampled_keys
             reservation.predict(opened.prediction, now)
             if opened.id in self._ended:
                 return

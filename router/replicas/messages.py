@@ -25,6 +25,8 @@ class Opened(Struct, tag=True, array_like=True, gc=False):
     watched: bool
     started: bool
     prediction: Prediction | None
+    sampled_keys: bytes = b""
+    """Older replicas neither send nor read these, and count a shared prefix once a request."""
 
 
 class Started(Struct, tag=True, array_like=True, gc=False):

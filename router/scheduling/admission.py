@@ -10,22 +10,17 @@ from indexer.events.model import Tier
 from router.core.errors import RouterError
 from router.fleet.model import Model
 from router.fleet.worker import Target
-from router.load.speed import TOKEN_SECONDS
 from router.policy.decision import Decision, Question
 from router.policy.eviction import SMALLEST_FULL_TOKENS
 from router.scheduling.chooser import Chooser
 from router.scheduling.held import HeldRequest
-from router.scheduling.holding import BACKED_UP_SECONDS
+from router.scheduling.holding import BACKED_UP_SECONDS, decisions_per_pass
 from router.scheduling.queue import HoldingQueue
 from router.scheduling.warmth import is_warm, least_prefill_seconds
 
 IN_FLIGHT_SHARE = 0.5  # The rest of a cache keeps the sessions that are waiting on a tool.
-_OVERRUN_SHARE = 0.8
-_LONG_PAUSE_SECONDS = 300.0
-_SLACK_REFILLS = 10.0
+_OVERRUN_SHARE = 0.8  # With more in flight, a cache evicts the blocks of its queued requests.
 _TURN_PREFILLS = 3.0  # A full worker still gives cold requests about a third of its time.
-_TARGETS_PER_PASS = 4096  # A decision may visit every target, and a pass must stay short.
-_MOST_DECISIONS = 64
 
 
 def cache_tokens(target: Target) -> int | None:
@@ -67,7 +62,6 @@ class Gate:
     """Tells which of a model's targets are open to a cold request, at one moment."""
 
     def __init__(self, model: Model, replicas: int, now: float) -> None:
-        self._pace = model.traffic.pace
         self._replicas = replicas
         self._now = now
         # A session that is decoding elsewhere will come back to its prefill worker's cache.
@@ -85,17 +79,7 @@ class Gate:
             in_flight += self._decoding_tokens
         if not in_flight:
             return True
-        capacity = cache_tokens(target) or math.inf
-        share = _OVERRUN_SHARE if self._has_slack(target, capacity) else IN_FLIGHT_SHARE
-        return in_flight + uncached <= share * capacity
-
-    def _has_slack(self, target: Target, capacity: float) -> bool:
-        """Its blocks outlast an agent's pause by far, and not merely because it is slow."""
-        if not _has_evicted(target):
-            return False
-        refill_seconds = capacity * TOKEN_SECONDS * self._pace.prefill
-        age = self._now - target.index.eviction_age.oldest_at
-        return age > max(_LONG_PAUSE_SECONDS, _SLACK_REFILLS * refill_seconds)
+        return in_flight + uncached <= IN_FLIGHT_SHARE * (cache_tokens(target) or math.inf)
 
     def is_open(self, target: Target, uncached: int, seconds: float, waited: float) -> bool:
         """For a free target. `seconds` is the request's prefill, and `waited` its time held."""
@@ -122,7 +106,7 @@ class AdmissionPass:
         self._model = model
         self._gate = Gate(model, replicas, now)
         self._now = now
-        self._decisions_left = min(_MOST_DECISIONS, 1 + _TARGETS_PER_PASS // len(model.targets))
+        self._decisions_left = decisions_per_pass(len(model.targets))
         self._free: set[Target] = set()
         self._waiting_seconds: dict[Target, float] = {}
         self._has_progressed = False

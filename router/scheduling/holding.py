@@ -11,7 +11,13 @@ from router.scheduling.queue import HoldingQueue
 
 BACKED_UP_SECONDS = 0.2
 _CHOICE_SECONDS = 0.5
-_DECISIONS_PER_PASS = 64
+_MOST_DECISIONS = 64
+_TARGETS_PER_PASS = 4096
+
+
+def decisions_per_pass(targets: int) -> int:
+    """A decision may visit every target, and a pass must not stall the event loop."""
+    return min(_MOST_DECISIONS, 1 + _TARGETS_PER_PASS // max(1, targets))
 
 
 def is_backed_up(decision: Decision, now: float) -> bool:
@@ -37,10 +43,11 @@ class HoldingPass:
         self._base_model = base_model
         self._now = now
         self._waiting_seconds: dict[Target, float] = {}
-        self._offers_left = self._renewals_left = _DECISIONS_PER_PASS
+        self._offers_left = self._renewals_left = _MOST_DECISIONS
         self.is_cut_short = False
         try:
             model = chooser.fleet.model(base_model)
+            self._offers_left = self._renewals_left = decisions_per_pass(len(model.targets))
             self._has_servers = bool(model.servers)
             self._free = self._free_among([*model.servers, *model.prefillers])
         except RouterError:

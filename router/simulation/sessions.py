@@ -80,12 +80,13 @@ class ClosedLoop:
         self._start = UNCOUNTED_SHARE * seconds
         self._scripts = [self._script(user) for user in range(users)]
         self._upcoming: list[tuple[float, int, Arrival]] = []
+        self._numbers = itertools.count()
         self._unfinished = 0  # These turns count, and have not ended.
         self._ended = 0
         self._now = 0.0
         self.counted: list[Arrival] = []
         for user in range(users):
-            self._plan(user, random.Random(f"start {user}").uniform(0, _RAMP_SHARE * seconds), 0.0)
+            self._begin(user, random.Random(f"start {user}").uniform(0, _RAMP_SHARE * seconds), 0.0)
 
     @property
     def next_at(self) -> float:
@@ -114,23 +115,29 @@ class ClosedLoop:
         return self._start <= arrival.at < self._seconds
 
     def on_refused(self, arrival: Arrival, now: float) -> None:
-        heapq.heappush(self._upcoming, (now + _RETRY_SECONDS, arrival.user, arrival))
+        self.plan(arrival, now + _RETRY_SECONDS)
 
     def on_finished(self, arrival: Arrival, now: float) -> None:
         self._now = now
         self._unfinished -= self.counts(arrival)
         self._ended += self._start <= now < self._seconds
         if now < _LONGEST_RUNS * self._seconds:
-            self._plan(arrival.user, now, 1.0)
+            self.next_turn(arrival.user, now)
 
-    def _plan(self, user: int, now: float, pause_share: float) -> None:
+    def next_turn(self, user: int, now: float) -> None:
+        self._begin(user, now, 1.0)
+
+    def plan(self, arrival: Arrival, at: float) -> None:
+        heapq.heappush(self._upcoming, (at, next(self._numbers), arrival))
+
+    def _begin(self, user: int, now: float, pause_share: float) -> None:
         turn, playing = next(self._scripts[user])
         pause = pause_share * turn.pause
         known = turn.known_blocks * TRACE_BLOCK
         arrival = Arrival(
             now + pause, turn.length, turn.output, turn.keys(playing), known, pause, user
         )
-        heapq.heappush(self._upcoming, (arrival.at, user, arrival))
+        self.plan(arrival, arrival.at)
 
     def _script(self, user: int) -> Iterator[tuple[Turn, int]]:
         """Each user has a generator of its own, so every policy gets the same sessions."""

@@ -27,7 +27,7 @@ _LONGEST_TOKENS = 900
 _PAUSE_SECONDS = (0.3, 1.2)
 _RAMP_SECONDS = 4.0
 _UNCOUNTED_SECONDS = 15.0
-_COUNTED_SECONDS = 25.0
+_COUNTED_SECONDS = 20.0
 _REPORT_SECONDS = 5.0
 
 
@@ -98,7 +98,7 @@ async def show_cliff(port: int) -> None:
             await _count(crowds)
             for agent in agents:
                 agent.cancel()
-    _print_table(crowds)
+        _print_table(crowds)
 
 
 async def _count(crowds: list[Crowd]) -> None:

@@ -109,6 +109,17 @@ async def test_a_reservation_is_seen_and_released_on_another_replica(pair):
     await first.until(first.active, 0)
 
 
+async def test_a_prefix_in_flight_on_two_replicas_takes_room_once(start_replica):
+    first, second = [await start_replica() for _ in range(2)]
+    await first.add("sized", "big", capacity_tokens=10_240)
+    await second.until(lambda: second.metric("saturation", model="big"), 0)
+    for router in (first, second):
+        await router.route(list(range(1024)), "big", reserve=True)
+    for router in (first, second):
+        await router.until(lambda r=router: r.metric("active_requests", worker="sized"), 2)
+        assert await router.metric("saturation", model="big") == 0.1
+
+
 async def test_a_release_may_overtake_its_reservation(pair):
     first, second = pair
     for _ in range(20):

@@ -83,7 +83,7 @@ def test_a_session_known_only_by_its_text_is_warm():
     assert all(assignments)
 
 
-@pytest.mark.parametrize(("replicas", "sent"), [(1, 9), (3, 4)])
+@pytest.mark.parametrize(("replicas", "sent"), [(1, 9), (3, 3)])
 def test_a_full_worker_gives_cold_requests_a_third_of_its_time(replicas, sent):
     fleet = Agents()
     fleet.decode(55_000)
@@ -92,8 +92,8 @@ def test_a_full_worker_gives_cold_requests_a_third_of_its_time(replicas, sent):
     )
     for number in range(20):
         fleet.arrive(number, COLD, streams=False)
-    fleet.run(12.6)
-    assert len(fleet.sent) in (sent, sent + 1)
+    fleet.run(11.9)
+    assert len(fleet.sent) == sent
 
 
 def test_the_head_goes_to_the_worker_with_room():

@@ -1,0 +1,26 @@
+import asyncio
+import re
+
+import pytest
+
+from api.commands.demo.traffic import send_traffic
+from tests.support.router import eventually, run_command
+
+
+async def test_the_demos_clients_outlast_a_fleet_that_is_all_draining(start_router, start_worker):
+    worker = await start_worker()
+    router = await start_router(worker)
+    await router.ok("PUT", f"/v1/workers/{worker.id}", {"draining": True})
+    traffic = asyncio.create_task(send_traffic(router.url, 2, 0.0))
+    await eventually(lambda: router.metric("requests_total", route="chat", status="503"))
+    await router.ok("PUT", f"/v1/workers/{worker.id}", {"draining": False})
+    await traffic
+    assert len(worker.sent_to("/v1/chat/completions")) == 2
+
+
+@pytest.mark.slow
+async def test_the_agents_demo_shows_the_cliff_and_its_absence():
+    code, output = await run_command("demo", "--agents", "--port", "0")
+    few, collapsed, admitted = map(int, re.findall(r"(\d+)%", output))
+    assert code == 0
+    assert few > admitted > collapsed

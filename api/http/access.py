@@ -83,15 +83,14 @@ class Access:
         ]
         return [*held, "api"] if self._tenants.with_key(digests) else held
 
-    def tenant_of(self, scope: Scope, *, from_gateway: bool = False) -> Tenant:
-        """Whose request this is. `from_gateway` is for the picker, which needs no key here."""
+    def tenant_of(self, scope: Scope) -> Tenant:
+        """Whose request this is. A tenant's own key outranks the header."""
         tenants = self._tenants
         if not tenants.is_shared:
             return tenants.default
         if tenant := tenants.with_key(_offered_digests(scope)):
             return tenant
-        if not from_gateway:
-            self.check(scope, "api")  # A tenant's key may have been revoked while the body came.
+        self.check(scope, "api")  # A tenant's key may have been revoked while the body came.
         return tenants.named([value for name, value in scope["headers"] if name == tenants.header])
 
     def vet_worker(self, spec: WorkerSpec) -> None:

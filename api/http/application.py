@@ -160,7 +160,7 @@ class Application(FastAPI):
         if key != "none":
             self._access.check(scope, key)
         if key == "api":
-            record.on_accepted(self._access.tenant_of(scope, from_gateway=from_gateway))
+            record.on_accepted(self._access.tenant_of(scope))
         if scope["method"] not in methods:
             raise WrongMethod(", ".join(sorted({m for e in entries for m in e.methods})))
         return entries[0]

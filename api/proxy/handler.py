@@ -102,7 +102,7 @@ class Proxy:
             return await relay.send_whole(last_reply)
 
     async def _parse(self, api: Api, call: Call) -> ParsedRequest:
-        tenant = self._access.tenant_of(call.scope, from_gateway=GATEWAY_RELAY in call.scope)
+        tenant = self._access.tenant_of(call.scope)
         if api.reads_as != "form":
             return await self._parser.parse(api, call.utf8, tenant, call.charge)
         content_type = (header(call.scope, b"content-type") or b"").decode("latin-1")

@@ -6,7 +6,7 @@ import aiohttp
 from yarl import URL
 
 from api.http.access import Access
-from api.http.asgi import GATEWAY_RELAY, Call
+from api.http.asgi import Call
 from api.http.routes import Routes
 from api.proxy.handler import while_client_stays
 from api.proxy.headers import forwardable, from_worker, with_key
@@ -83,7 +83,7 @@ class UnscheduledProxy:
     async def to_home(self, call: Call) -> int:
         scope = call.scope
         with while_client_stays(call):
-            owner = self._access.tenant_of(scope, from_gateway=GATEWAY_RELAY in scope).name
+            owner = self._access.tenant_of(scope).name
             response_id = scope["path_params"]["response_id"]
             worker = await home_worker(self._fleet, self._homes, response_id, owner)
             try:

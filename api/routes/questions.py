@@ -167,7 +167,7 @@ class Questions:
         return routes
 
     async def _explain(self, call: Call) -> int:
-        _, question = await self._read(call, "route")
+        _, question = await self._read(call, "route", self._prompts.tenants.default)
         decision = self._scheduler.decide(question, time.monotonic(), explain=True)
         return await send_bytes(call.send, 200, _encode(_explained(decision)))
 
@@ -264,14 +264,16 @@ class Questions:
         media = _media_of(asked) if asked.media else ()
         return self._parser.identify(tenant, asked.model, asked.cache_salt, asked.lora_name, media)
 
-    async def _read(self, call: Call, route: str) -> tuple[RouteQuestion, Question]:
+    async def _read(
+        self, call: Call, route: str, tenant: Tenant | None = None
+    ) -> tuple[RouteQuestion, Question]:
         body = await decode_body(call.utf8, b"token_ids", charge=call.charge)
         try:
             asked = msgspec.convert(body.fields, RouteQuestion)
         except DECODE_ERRORS as error:
             raise bad_json(error) from None
         self._check(call.scope, asked, body.tokens)
-        tenant = self._access.tenant_of(call.scope)
+        tenant = tenant or self._access.tenant_of(call.scope)
         if body.tokens is None and asked.token_ids is None and asked.block_hashes is None:
             extras = Asked(route, asked.lora_name, _media_of(asked), not asked.explain, tenant)
             request = await self._parser.read(_api_of(asked, body), body, extras)

@@ -26,9 +26,9 @@ _FLAGS = [
 def demo_url():
     port = free_port()
     command = [sys.executable, "-m", "api", "demo", "--port", str(port)]
-    with subprocess.Popen(
-        command, cwd=ROOT, env=clean_environment(), stdout=subprocess.DEVNULL
-    ) as process:
+    # On a busy machine, a missed deadline for tokens would show as a problem.
+    patient = clean_environment(KVROUTER_TOKENIZE_SECONDS=str(PATIENCE_SECONDS))
+    with subprocess.Popen(command, cwd=ROOT, env=patient, stdout=subprocess.DEVNULL) as process:
         yield f"http://127.0.0.1:{port}"
         process.kill()
 

@@ -7,7 +7,8 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.cluster import only, render, run, wait_for
+from tests.support.cluster import only, render, run
+from tests.support.engines import words
 
 pytestmark = pytest.mark.slow
 MONITORING = {"monitoring": {"rules": {"enabled": True}, "dashboard": {"enabled": True}}}
@@ -38,15 +39,14 @@ def labels_by_metric(page):
     return labels
 
 
-def test_promtool_accepts_the_page_and_it_has_all_that_is_queried(objects, node, add_engine):
-    engine, prompt = add_engine("a"), list(range(100))
-    router = node.start_router({"discovery": {"podSelector": "app=vllm"}})
-    engine.store(prompt)
-    wait_for(lambda: router.workers("blocks")["a"])
-    engine.may_finish.set()
+async def test_promtool_accepts_the_page_and_it_has_all_that_is_queried(
+    objects, start_router, start_worker
+):
+    router = await start_router(await start_worker())
     for stream in (False, True):
-        router.text("/v1/completions", {"model": "m", "prompt": prompt, "stream": stream})
-    page = router.text("/metrics", key="")
+        assert (await router.chat(words(100), stream=stream)).status == 200
+    await router.chat("Hello", model="absent")
+    page = (await router.get("/metrics")).body.decode()
     run("promtool", "check", "metrics", stdin=page)
 
     live = labels_by_metric(page)

@@ -133,6 +133,17 @@ async def test_a_tenant_whose_every_request_is_refused_is_listed(start_router):
     assert (tenant["name"], tenant["requests"], tenant["errors"]) == ("b", 1, 1)
 
 
+@pytest.mark.parametrize(("admin_key", "status"), [(None, 200), ("secret", 403)])
+async def test_the_dashboards_questions_need_only_what_its_data_needs(
+    admin_key, status, start_router
+):
+    router = await start_router(tenants=TENANTS, **({"admin_key": admin_key} if admin_key else {}))
+    await router.add("a")
+    question = {"model": "m", "token_ids": [1]}
+    key = admin_key and "key-a"
+    assert (await router.post("/dashboard/v1/route", question, key=key)).status == status
+
+
 async def test_status_puts_failures_first(start_router, start_worker):
     worker = await start_worker(routes={CHAT: answer(status=429)})
     router = await start_router(worker)

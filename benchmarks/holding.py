@@ -37,7 +37,9 @@ def full_scheduler(admission):
             break
         question = Question("m", Prompt((array("I", [number]) * _TOKENS).tobytes()))
         scheduler.submit(Submission(question, True, lambda outcome: None), 0.0)
-    fleet.model("m").traffic.returns.are_common = admission
+    traffic = fleet.model("m").traffic
+    traffic.returns.are_common = admission
+    traffic.crowded_at = 0.0
     return scheduler
 
 

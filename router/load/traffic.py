@@ -30,6 +30,8 @@ class Traffic:
     def __init__(self) -> None:
         self.pace = Pace()
         self.returns = Returns()
+        self.crowded_at = -math.inf
+        """When requests last asked for enough of the caches to wake the admission rule."""
         self.cache_full_at = -math.inf
         """When a cold request last had to wait for room in a cache."""
         self.turn = 0

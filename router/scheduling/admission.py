@@ -4,7 +4,8 @@ docs/agents.md explains it. It keeps an overloaded fleet from evicting every ses
 """
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import accumulate
 
 from indexer.events.model import Tier
 from router.core.errors import RouterError
@@ -20,6 +21,7 @@ from router.scheduling.warmth import is_warm, least_prefill_seconds
 
 IN_FLIGHT_SHARE = 0.5  # The rest of a cache keeps the sessions that are waiting on a tool.
 _OVERRUN_SHARE = 0.8  # With more in flight, a cache evicts the blocks of its queued requests.
+_CROWDED_SHARE = 0.4  # The rule wakes a little before the workers close.
 _TURN_PREFILLS = 3.0  # A full worker still gives cold requests about a third of its time.
 
 
@@ -32,6 +34,15 @@ def cache_tokens(target: Target) -> int | None:
         return None
     held = len(index.main_group.tiers[Tier.GPU]) * index.shape.block_size
     return held if held >= SMALLEST_FULL_TOKENS else None
+
+
+def is_crowded(model: Model, waiting: Iterable[HeldRequest], arriving_tokens: int) -> bool:
+    """Whether requests ask for a good part of the caches. Below that, plain holding does better."""
+    room: float = -arriving_tokens
+    for target in model.servers:
+        room += _CROWDED_SHARE * (cache_tokens(target) or 0) - target.load.distinct_tokens
+    lengths = (held.submission.question.prompt.length for held in waiting)
+    return any(tokens > room for tokens in accumulate(lengths, initial=0))
 
 
 def passes(decision: Decision) -> bool:

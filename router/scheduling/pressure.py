@@ -33,7 +33,7 @@ def pressures(fleet: Fleet, scheduler: Scheduler, now: float) -> list[Pressure]:
 
 def _pressure_on(model: Model, scheduler: Scheduler, now: float) -> Pressure:
     traffic = model.traffic
-    is_on = scheduler.is_ruled(traffic)
+    is_on = scheduler.is_ruled(traffic, now)
     cold = list(scheduler.queue.by_model.get(model.base, ())) if is_on else []
     unsized = {t.worker for t in [*model.servers, *model.prefillers] if not cache_tokens(t)}
     return Pressure(

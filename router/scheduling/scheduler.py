@@ -14,7 +14,7 @@ from router.fleet.worker import Target
 from router.load.traffic import Traffic
 from router.policy.decision import Decision, Question
 from router.policy.prediction import Prediction, offer_to_healer, prediction_for
-from router.scheduling.admission import AdmissionPass, Gate, passes
+from router.scheduling.admission import AdmissionPass, Gate, is_crowded, passes
 from router.scheduling.chooser import Chooser
 from router.scheduling.held import HeldRequest
 from router.scheduling.holding import HoldingPass, is_backed_up
@@ -30,6 +30,7 @@ from router.tenants.tenant import DEFAULT_TENANT, Tenant
 
 _PASS_SECONDS = 0.02  # Backlogs also drain by the clock, which no event announces.
 _COLD_PASS_SECONDS = 0.1  # Half of the backlog that a free worker may still have.
+_CROWDED_SECONDS = 60.0  # The admission rule stays on this long after the last crowding.
 _REFRESH_SECONDS = 0.5
 
 
@@ -86,7 +87,8 @@ class Scheduler:
         decision = self.decide(submission.question, now)
         if self._options.hold and submission.deliver is not None:
             self._note_return(decision)
-            is_ruled = self.is_ruled(decision.context.traffic)
+            self._note_crowding(decision, now)
+            is_ruled = self.is_ruled(decision.context.traffic, now)
             if self._must_wait(decision, is_ruled, now):
                 if displaced := self.queue.displaced_by(submission, decision):
                     message = "The queue is full, and this request had to give way. Retry later."
@@ -207,9 +209,21 @@ class Scheduler:
     def replicas(self) -> int:
         return 1 + self.peers.count if self.peers else 1
 
-    def is_ruled(self, traffic: Traffic) -> bool:
+    def is_ruled(self, traffic: Traffic, now: float) -> bool:
         """Whether the admission rule is on. It would only slow traffic that does not return."""
-        return self._options.admission and traffic.returns.are_common
+        return traffic.returns.are_common and now - traffic.crowded_at < _CROWDED_SECONDS
+
+    def _note_crowding(self, decision: Decision, now: float) -> None:
+        context = decision.context
+        traffic = context.traffic
+        if not traffic.returns.are_common or now - traffic.crowded_at < _REFRESH_SECONDS:
+            return
+        waiting = self.queue.by_model.get(decision.base_model, ())
+        # The check visits every worker, so a warm request that would go at once skips it.
+        if waiting or not is_warm(context) or is_backed_up(decision, now):
+            model = self._chooser.fleet.model(decision.base_model)
+            if is_crowded(model, waiting, context.prompt.length):
+                traffic.crowded_at = now
 
     def _note_return(self, decision: Decision) -> None:
         # The retry of a refused request is no returning session.
@@ -264,7 +278,7 @@ class Scheduler:
     def _pass_for(self, base_model: str, now: float) -> HoldingPass | AdmissionPass:
         with suppress(RouterError):  # The plain pass refuses the requests of a model that is gone.
             model = self._chooser.fleet.model(base_model)
-            if model.servers and self.is_ruled(model.traffic):
+            if model.servers and self.is_ruled(model.traffic, now):
                 return AdmissionPass(self._chooser, model, self.replicas, now)
         return HoldingPass(self._chooser, base_model, now)
 

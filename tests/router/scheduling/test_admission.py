@@ -193,6 +193,15 @@ def test_the_rule_is_off_for_traffic_that_does_not_return():
     assert ("cold" in fleet.sent, fleet.pressure.is_admission_on) == (True, False)
 
 
+def test_the_rule_sleeps_until_the_caches_are_crowded():
+    fleet = Agents(capacity_tokens=10 * CAPACITY)
+    fleet.arrive("quiet", COLD)
+    assert not fleet.pressure.is_admission_on
+    for name in "xyz":
+        fleet.arrive(name, CAPACITY)
+    assert fleet.pressure.is_admission_on
+
+
 def test_the_rule_can_be_switched_off():
     fleet = Agents(admission=False)
     fleet.decode(60_000)

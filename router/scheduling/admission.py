@@ -1,6 +1,6 @@
 """The admission rule: cold requests enter only as fast as the caches can take them.
 
-docs/agents.md explains it. It keeps an overloaded fleet from evicting every session in turn.
+docs/agent-traffic.md explains it. It keeps an overloaded fleet from evicting every session in turn.
 """
 
 import math

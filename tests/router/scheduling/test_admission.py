@@ -197,7 +197,7 @@ def test_the_rule_sleeps_until_the_caches_are_crowded():
     fleet = Agents(capacity_tokens=10 * CAPACITY)
     fleet.arrive("quiet", COLD)
     assert not fleet.pressure.is_admission_on
-    for name in "xyz":
+    for name in "wxyz":
         fleet.arrive(name, CAPACITY)
     assert fleet.pressure.is_admission_on
 

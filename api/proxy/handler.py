@@ -5,7 +5,7 @@ from functools import partial
 
 from api.http.access import Access
 from api.http.asgi import GATEWAY_RELAY, Call, header
-from api.http.departure import while_client_stays as while_client_stays
+from api.http.departure import while_client_stays
 from api.http.routes import Routes
 from api.proxy.headers import forwardable, log_fields
 from api.proxy.relay import AttemptFailed, Relay, WholeReply

@@ -7,8 +7,8 @@ from yarl import URL
 
 from api.http.access import Access
 from api.http.asgi import Call
+from api.http.departure import while_client_stays
 from api.http.routes import Routes
-from api.proxy.handler import while_client_stays
 from api.proxy.headers import forwardable, from_worker, with_key
 from router.core.errors import WorkerFailed
 from router.fleet.client import CONNECT_SECONDS, describe

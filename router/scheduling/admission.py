@@ -39,8 +39,14 @@ def cache_tokens(target: Target) -> int | None:
 def is_crowded(model: Model, waiting: Iterable[HeldRequest], arriving_tokens: int) -> bool:
     """Whether requests ask for a good part of the caches. Below that, plain holding does better."""
     room: float = -arriving_tokens
+    full = 0
     for target in model.servers:
-        room += _CROWDED_SHARE * (cache_tokens(target) or 0) - target.load.distinct_tokens
+        capacity = cache_tokens(target) or 0
+        in_flight = target.load.distinct_tokens
+        room += _CROWDED_SHARE * capacity - in_flight
+        full += in_flight + arriving_tokens > IN_FLIGHT_SHARE * capacity
+    if 2 * full >= len(model.servers):
+        return True
     lengths = (held.submission.question.prompt.length for held in waiting)
     return any(tokens > room for tokens in accumulate(lengths, initial=0))
 

@@ -17,7 +17,16 @@ class RequestKind(NamedTuple):
 class Progress:
     """Owns one worker's open requests, and how long it has owed output without giving any."""
 
-    __slots__ = ("_seen", "counters", "is_owed", "kind", "open", "outputs", "quiet_since")
+    __slots__ = (
+        "_oldest",
+        "_seen",
+        "counters",
+        "is_owed",
+        "kind",
+        "open",
+        "outputs",
+        "quiet_since",
+    )
 
     def __init__(self) -> None:
         self.open: dict[object, Abandon] = {}
@@ -30,6 +39,7 @@ class Progress:
         self.kind = RequestKind()
         self.quiet_since: float | None = None
         self._seen = 0
+        self._oldest: Abandon | None = None
 
     def note_counters(self, counters: float | None) -> None:
         self.outputs += None not in (counters, self.counters) and counters != self.counters
@@ -40,9 +50,14 @@ class Progress:
         has_moved = self.outputs != self._seen
         self._seen = self.outputs
         self.is_owed &= not has_moved
-        if not (self.open or self.is_owed or has_other_work):
+        owes_anyway = self.is_owed or has_other_work
+        # A busy worker may always have a request open, and yet keep none of them waiting.
+        oldest = next(iter(self.open.values()), None)
+        is_same_wait = owes_anyway or oldest is self._oldest
+        self._oldest = oldest
+        if not (oldest or owes_anyway):
             self.quiet_since = None
-        elif has_moved or self.quiet_since is None:
+        elif has_moved or self.quiet_since is None or not is_same_wait:
             self.quiet_since = now
         return has_moved
 

@@ -192,6 +192,16 @@ def test_clients_that_give_up_early_do_not_hide_a_stalled_worker():
     assert (fleet.ready(), fleet.health("a").is_stalled) == ("", True)
 
 
+def test_a_worker_that_turns_every_request_away_is_not_stalled():
+    fleet = Fleet("a")
+    for _ in range(100):
+        tracker = fleet.open()
+        fleet.check("a", after=5)
+        tracker.on_last_failure(fleet.fleet.worker("a"), "why", fleet.now, Fault.BUSY)
+        tracker.finish(fleet.now)
+    assert fleet.ready() == "a"
+
+
 def test_an_idle_worker_owes_nothing():
     fleet = Fleet("a")
     fleet.serve(lambda id: 400)

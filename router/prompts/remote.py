@@ -107,6 +107,8 @@ class RemoteTokenizer:
             a, b, thought_a, thought_b, *by_effort = [await tokens_of(chat) for chat in trials]
         except CallFailed:
             return None
+        if not any([a, thought_a, *by_effort]):  # A worker that refuses everything shows nothing.
+            return None
         return TemplateTraits(
             inline_system=a != b if engine == "sglang" else a is not None,
             thinking_off_effort=thinking_off_effort(by_effort),
@@ -161,7 +163,8 @@ class RemoteTokenizer:
 
 
 def _is_about_the_body(error: CallFailed) -> bool:
-    return error.status is not None and 400 <= error.status < 500 and not error.is_absent
+    status = error.status or 0
+    return 400 <= status < 500 and status != 429 and not error.is_absent
 
 
 def _inline_trial(words: str) -> Json:

@@ -1,5 +1,6 @@
 """Turns an Anthropic Messages body into a chat, as SGLang does."""
 
+from collections.abc import Iterable
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -24,16 +25,11 @@ def as_chat(body: Json, traits: TemplateTraits) -> Json:
         leading += filter(None, (_system_text(turn["content"]) for turn in first))
         turns = turns[len(first) :]
     messages: list[Json] = [{"role": "system", "content": "\n".join(leading)}] if leading else []
-    for turn in turns:
-        role, content = turn["role"], turn["content"]
+    for role, run in groupby(turns, lambda turn: turn["role"]):
         if role == "system" and not traits.inline_system:
-            _attach_note(messages, _system_text(content))
-        elif isinstance(content, str):
-            messages.append({"role": role, "content": content})
-        elif role == "user":
-            messages += _from_user_blocks(content)
+            _attach_notes(messages, run)
         else:
-            messages.append(_from_other_blocks(role, content, traits))
+            messages += [m for turn in run for m in _from_turn(role, turn["content"], traits)]
     custom = [tool for tool in body.get("tools") or () if tool.get("type") in (None, "custom")]
     return {
         "messages": messages,
@@ -61,17 +57,26 @@ def _system_text(content: Any) -> str:
     return "\n".join(filter(None, texts))
 
 
-def _attach_note(messages: list[Json], text: str) -> None:
-    """An inline system message that the template cannot take joins the user's turn before it."""
-    if not text:
+def _attach_notes(messages: list[Json], system_turns: Iterable[Json]) -> None:
+    """Inline system messages that the template cannot take join the user's turn before them."""
+    texts = filter(None, (_system_text(turn["content"]) for turn in system_turns))
+    notes = [f"<system>{text}</system>" for text in texts]
+    if not notes:
         return
-    note = f"<system>{text}</system>"
     if not messages or messages[-1]["role"] not in ("user", "tool"):
-        messages.append({"role": "user", "content": note})
-    elif isinstance(content := messages[-1]["content"], list):
-        content.append(text_part(note))
+        messages.append({"role": "user", "content": ""})
+    if isinstance(content := messages[-1]["content"], list):
+        content += map(text_part, notes)
     else:
-        messages[-1]["content"] = f"{content}\n\n{note}" if content else note
+        messages[-1]["content"] = "\n\n".join(filter(None, [content, *notes]))
+
+
+def _from_turn(role: str, content: Any, traits: TemplateTraits) -> list[Json]:
+    if isinstance(content, str):
+        return [{"role": role, "content": content}]
+    if role == "user":
+        return _from_user_blocks(content)
+    return [_from_other_blocks(role, content, traits)]
 
 
 def _from_user_blocks(blocks: list[Json]) -> list[Json]:

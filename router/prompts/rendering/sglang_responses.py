@@ -2,6 +2,8 @@
 
 import base64
 import zlib
+from collections.abc import Iterable
+from itertools import takewhile
 from typing import Any
 
 from router.prompts.rendering.common import (
@@ -28,11 +30,7 @@ def as_chat(body: Json, traits: TemplateTraits) -> Json:
     messages: list[Json] = []
     if body.get("instructions"):
         messages.append({"role": "system", "content": body["instructions"]})
-    for message in filter(None, map(_message, items)):
-        if messages and _continues(messages[-1], message):
-            _merge(messages[-1], message)
-        else:
-            messages.append(message)
+    messages += map(_merged, _turns(filter(None, map(_message, items))))
     tools = [_tool(t) for t in body.get("tools") or () if t["type"] in ("function", "custom")]
     choice = body.get("tool_choice")
     if isinstance(choice, dict):
@@ -102,31 +100,42 @@ def _as_system(message: Json) -> Json:
     return message | {"role": "system", "content": content}
 
 
-def _continues(earlier: Json, message: Json) -> bool:
-    """Whether two neighbouring items belong to one turn of the assistant's."""
-    return earlier["role"] == message["role"] == "assistant" and (
-        earlier.get("phase") == message.get("phase")
-        or earlier.keys() == {"role", "reasoning_content"}
-        or (earlier.get("phase") == "commentary" and "tool_calls" in message)
-    )
+def _turns(messages: Iterable[Json]) -> list[list[Json]]:
+    """Group the neighbouring items that belong to one turn of the assistant's."""
+    turns: list[list[Json]] = []
+    phase, is_only_reasoning = None, False
+    for message in messages:
+        continues = (
+            phase == message.get("phase")
+            or is_only_reasoning
+            or (phase == "commentary" and "tool_calls" in message)
+        )
+        if not (continues and turns and turns[-1][0]["role"] == message["role"] == "assistant"):
+            turns.append([])
+            phase, is_only_reasoning = None, True
+        turns[-1].append(message)
+        phase = message.get("phase") or phase
+        is_only_reasoning = is_only_reasoning and "reasoning_content" in message
+    return turns
 
 
-def _merge(earlier: Json, message: Json) -> None:
-    earlier |= given(message, "phase")
-    if "tool_calls" in message:
-        earlier.setdefault("tool_calls", []).extend(message["tool_calls"])
-    if thought := message.get("reasoning_content"):
-        before = earlier.get("reasoning_content")
-        earlier["reasoning_content"] = f"{before}\n{thought}" if before else thought
-    old, new = earlier.get("content"), message.get("content")
-    if new in (None, ""):
-        return
-    if old in (None, ""):
-        earlier["content"] = new
-    elif isinstance(old, str) and isinstance(new, str):
-        earlier["content"] = f"{old}\n\n{new}"
-    else:
-        earlier["content"] = _as_parts(old) + _as_parts(new)
+def _merged(turn: list[Json]) -> Json:
+    if len(turn) == 1:
+        return turn[0]
+    merged: Json = {"role": "assistant"}
+    for message in turn:
+        merged |= given(message, "phase")
+    if calls := [call for message in turn for call in message.get("tool_calls", ())]:
+        merged["tool_calls"] = calls
+    if thoughts := [m["reasoning_content"] for m in turn if "reasoning_content" in m]:
+        merged["reasoning_content"] = "\n".join(thoughts)
+    contents = [m["content"] for m in turn if m.get("content") not in (None, "")]
+    # Strings are joined until the first list of parts, after which each is a part of its own.
+    texts = list(takewhile(lambda content: isinstance(content, str), contents))
+    if len(texts) == len(contents):
+        return merged | {"content": "\n\n".join(texts)}
+    rest = [part for content in contents[len(texts) :] for part in _as_parts(content)]
+    return merged | {"content": [text_part("\n\n".join(texts)), *rest] if texts else rest}
 
 
 def _as_parts(content: Any) -> list[Json]:

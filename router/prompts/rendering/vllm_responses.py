@@ -57,7 +57,9 @@ def _add(messages: list[Json], item: Json) -> None:
     elif item["role"] == "assistant" and (text := _first_text(item.get("content"))) is not None:
         _fill(messages, "content", text)
     else:
-        messages.append(dict(item))  # a copy, because later items may be folded into it
+        # This is a copy, because later items may be folded into it.
+        calls = {"tool_calls": list(item["tool_calls"] or ())} if "tool_calls" in item else {}
+        messages.append(item | calls)
 
 
 def _first_text(content: Any) -> Any:
@@ -69,7 +71,7 @@ def _first_text(content: Any) -> Any:
 def _add_call(messages: list[Json], call: Json) -> None:
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant"})
-    messages[-1]["tool_calls"] = [*(messages[-1].get("tool_calls") or ()), call]
+    messages[-1].setdefault("tool_calls", []).append(call)
 
 
 def _fill(messages: list[Json], slot: str, text: str) -> None:

@@ -17,6 +17,7 @@ from router.fleet.worker import Worker
 _JOINING_SECONDS = 25.0  # SGLang's /health runs the model, and gives itself 20 s.
 _LONG_PROMPT_TOKENS = 2048
 _PATIENCE_FOR_LONG_PROMPTS = 3
+_PATIENCE_WITH_THE_LAST = 10  # No other worker could take its requests.
 _NO_ROUTE = (404, 405)
 
 
@@ -96,11 +97,15 @@ class Checkup:
         worker = self._worker
         tokens = sum(target.load.tokens for target in worker.targets)
         share = min(1.0, tokens / max(1, worker.active_requests) / _LONG_PROMPT_TOKENS)
-        return self._stall_seconds * (1 + (_PATIENCE_FOR_LONG_PROMPTS - 1) * share)
+        has_peers = ready_peers_of(self._fleet, worker)
+        most = _PATIENCE_FOR_LONG_PROMPTS if has_peers else _PATIENCE_WITH_THE_LAST
+        return self._stall_seconds * (1 + (most - 1) * share**2)
 
     async def _ask_health(self, client: WorkerClient, is_thorough: bool) -> CallFailed | None:
         engine = self._worker.engine
-        is_joining = not self._worker.health.up
+        health = self._worker.health
+        # SGLang's /health would time out in a long step, and then fail its /ready as well.
+        is_joining = not (health.up or (health.is_stalled and health.passed_last_check))
         self._lacks_ready_route &= not is_joining
         route = None if self._lacks_ready_route else engine.ready_route
         try:

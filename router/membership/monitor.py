@@ -149,7 +149,8 @@ class WorkerMonitor:
         if probes and not finding.error:
             error = await self._probe(client)
             # SGLang answers a probe only between steps, so a slow one says nothing of health.
-            if error and not (error.is_silence and worker.health.up):
+            is_known = worker.health.up or worker.health.is_stalled
+            if error and not (error.is_silence and is_known):
                 return finding._replace(error=error)
         return finding
 

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from api.http.access import Access
 from api.http.asgi import Call, Handler, header, send_bytes
 from api.http.routes import Routes
-from api.routes.questions import checked_hashes
+from api.routes.question_bodies import checked_hashes
 from indexer.blocks.tables import ANY_TIER, ON_GPU
 from indexer.events.decode import DECODE_ERRORS
 from indexer.events.model import Tier

@@ -21,7 +21,7 @@ _LIMITS: dict[Ending, tuple[str, float, float]] = {
 }
 
 
-class Failure(BaseModel):
+class Outage(BaseModel):
     tone: Literal["bad", "warn"]
     title: str
     detail: str
@@ -34,7 +34,7 @@ class OutcomesView(BaseModel):
     errors: int
     """Failed or refused. A client that leaves is no error."""
     causes: list[Cause]
-    failures: list[Failure]
+    failures: list[Outage]
     """The worst first."""
 
 
@@ -49,21 +49,21 @@ def outcomes_view(window: RequestWindow, fleet: Fleet) -> OutcomesView:
     )
 
 
-def _unserved_requests(requests: int, causes: list[Cause]) -> Iterator[Failure]:
+def _unserved_requests(requests: int, causes: list[Cause]) -> Iterator[Outage]:
     for ending, (verb, worrying, outage) in _LIMITS.items():
         count = sum(cause.requests for cause in causes if cause.ending == ending)
         share = count / max(1, requests)
         is_stray = count < _FEWEST_REQUESTS and (share < 1 or ending == "abandoned")
         if share >= worrying and not is_stray:
             percent = "All" if share == 1 else f"{min(share, 0.99):.0%} of"
-            yield Failure(
+            yield Outage(
                 tone="bad" if share >= outage else "warn",
                 title=f"{percent} requests {verb}",
                 detail=f"{count:,} of {requests:,} in the last minute.",
             )
 
 
-def _unserved_models(fleet: Fleet) -> Iterator[Failure]:
+def _unserved_models(fleet: Fleet) -> Iterator[Outage]:
     names = dict.fromkeys(worker.model for worker in fleet.workers.values() if worker.model)
     unserved = [model for name in names if not (model := fleet.model(name)).servers]
     for model in unserved[:_SHOWN_MODELS]:
@@ -72,7 +72,7 @@ def _unserved_models(fleet: Fleet) -> Iterator[Failure]:
             for worker in model.workers
         )
         listed = ", ".join(f"{count:,} {state}" for state, count in states.items())
-        yield Failure(
+        yield Outage(
             tone="bad",
             title=f"The model {model.name} has no ready worker",
             detail=f"Its requests fail until one is ready: {listed}.",

@@ -21,7 +21,7 @@ _PATIENCE_WITH_THE_LAST = 10  # No other worker could take its requests.
 _NO_ROUTE = (404, 405)
 
 
-class Finding(NamedTuple):
+class CheckResult(NamedTuple):
     error: CallFailed | None
     metrics: bytes | None = None
 
@@ -58,13 +58,13 @@ class Checkup:
         if self._trial:
             self._trial.cancel()
 
-    async def examine(self, client: WorkerClient, *, is_thorough: bool) -> Finding:
+    async def examine(self, client: WorkerClient, *, is_thorough: bool) -> CheckResult:
         """Both routes are asked at once, so that a frozen worker costs one timeout."""
-        return Finding(
+        return CheckResult(
             *await asyncio.gather(self._ask_health(client, is_thorough), self._ask_metrics(client))
         )
 
-    def judge(self, client: WorkerClient, finding: Finding, now: float) -> None:
+    def judge(self, client: WorkerClient, finding: CheckResult, now: float) -> None:
         worker = self._worker
         health = worker.health
         error = finding.error

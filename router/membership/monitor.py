@@ -21,7 +21,7 @@ from router.fleet.fleet import Fleet
 from router.fleet.gauges import Gauges, read_gauges
 from router.fleet.probe import probe
 from router.fleet.worker import Worker
-from router.membership.checkup import Checkup, Finding
+from router.membership.checkup import CheckResult, Checkup
 from router.membership.rank_check import RankCheck
 
 log = logging.getLogger(__name__)
@@ -133,11 +133,11 @@ class WorkerMonitor:
         elif not was_up:
             self._dependencies.on_join(self.worker)
 
-    async def _examine(self, client: WorkerClient) -> Finding:
+    async def _examine(self, client: WorkerClient) -> CheckResult:
         worker = self.worker
         if worker.facts is None:  # How to check a worker depends on its engine.
             if error := await self._probe(client):
-                return Finding(error)
+                return CheckResult(error)
             return await self._checkup.examine(client, is_thorough=True)
         self._checks_since_probe += 1
         # A restarted engine may publish on other ports.

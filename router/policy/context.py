@@ -16,7 +16,7 @@ from router.policy.conversations import ConversationTurn
 _CPU_LOAD, _POOL_LOAD, _DISK_LOAD = 0.15, 0.35, 0.5
 
 
-class Batch(NamedTuple):
+class ExtraPrompts(NamedTuple):
     """A request's prompts beyond the first. They add load, and are taken to be uncached."""
 
     prompts: int = 0
@@ -27,7 +27,7 @@ class Batch(NamedTuple):
         return self.prompts * prefill_work(0, self.tokens // self.prompts) if self.prompts else 0.0
 
 
-NO_BATCH = Batch()
+NO_EXTRA_PROMPTS = ExtraPrompts()
 
 
 @dataclass(slots=True)
@@ -42,7 +42,7 @@ class RoutingContext:
     held_seconds: Mapping[Target, float]
     """Prefill that is waiting in the router for each target."""
     turn: ConversationTurn | None = None
-    batch: Batch = NO_BATCH
+    batch: ExtraPrompts = NO_EXTRA_PROMPTS
     best_tokens: int = 0
     best_key: int = 0
     """The key at which the longest cached prefix ends."""

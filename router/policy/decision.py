@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from indexer.keys.prompt import Prompt
 from router.fleet.worker import Target, Worker
-from router.policy.context import NO_BATCH, Batch, Costs, RoutingContext
+from router.policy.context import NO_EXTRA_PROMPTS, Costs, ExtraPrompts, RoutingContext
 from router.policy.conversations import ConversationTurn
 from router.tenants.tenant import DEFAULT_TENANT, Tenant
 
@@ -21,7 +21,7 @@ class Question:
     bound_to: str | None = None
     """The only worker that can serve it, because it holds the previous response."""
     may_split: bool = True
-    batch: Batch = NO_BATCH
+    batch: ExtraPrompts = NO_EXTRA_PROMPTS
     needs_url: bool = False
     output_tokens: int = 0
     """The most that it may generate, which must fit in the worker's context too."""

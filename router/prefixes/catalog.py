@@ -61,7 +61,7 @@ class PrefixSpec(BaseModel):
 
 
 @dataclass(slots=True)
-class Attempt:
+class Warming:
     """The last warming of one prefix on one worker."""
 
     at: float
@@ -74,7 +74,7 @@ class Prefix:
     prompt: Prompt | None = None
     read_at: float = 0.0
     error: str | None = None
-    attempts: dict[str, Attempt] = field(default_factory=dict)
+    attempts: dict[str, Warming] = field(default_factory=dict)
 
 
 class Catalog:

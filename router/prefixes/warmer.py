@@ -16,7 +16,7 @@ from router.fleet.fleet import Fleet
 from router.fleet.model import Model
 from router.fleet.worker import Target, Worker
 from router.policy.prediction import Prediction
-from router.prefixes.catalog import Attempt, Catalog, Prefix
+from router.prefixes.catalog import Catalog, Prefix, Warming
 from router.prompts.request import CacheIdentity, PromptBuilder
 from router.prompts.text import PromptText
 from router.scheduling.holding import BACKED_UP_SECONDS
@@ -95,7 +95,7 @@ class Warmer:
             needed.update(t.worker for t in missing if not self._has_failed(prefix, t.worker))
             for target in [*missing, *list(holders.values())[: prefix.spec.copies]]:
                 if self._is_due(prefix, target, target.worker in holders, now):
-                    last = prefix.attempts.get(target.worker.id, Attempt(0.0)).at
+                    last = prefix.attempts.get(target.worker.id, Warming(0.0)).at
                     due.append(
                         (
                             (not target.worker.warming, target.worker in holders, last),
@@ -136,7 +136,7 @@ class Warmer:
         model, prompt = self._model(prefix), prefix.prompt
         prefix.attempts = {id: a for id, a in prefix.attempts.items() if id in self._fleet.workers}
         for worker in holders:
-            prefix.attempts.setdefault(worker.id, Attempt(now)).unconfirmed = 0
+            prefix.attempts.setdefault(worker.id, Warming(now)).unconfirmed = 0
         if model is None or prompt is None or len(holders) >= prefix.spec.copies:
             return []
         free = {
@@ -184,7 +184,7 @@ class Warmer:
         if worker.removed or worker.client is None or prompt is None:
             return
         path = "/v1/chat/completions" if prefix.spec.messages else "/v1/completions"
-        attempt = prefix.attempts.setdefault(worker.id, Attempt(0.0))
+        attempt = prefix.attempts.setdefault(worker.id, Warming(0.0))
         attempt.unconfirmed += 1
         if target.index.healer and prompt.exact:
             target.index.healer.note_routed(prompt, time.monotonic())

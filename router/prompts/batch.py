@@ -1,6 +1,6 @@
 """Requests that hold several prompts, or ask for several replies to one."""
 
-from router.policy.context import NO_BATCH, Batch
+from router.policy.context import NO_EXTRA_PROMPTS, ExtraPrompts
 from router.prompts.fields import DecodedBody
 from router.prompts.text import Json
 
@@ -23,23 +23,23 @@ def has_several_sequences(fields: Json) -> bool:
     )
 
 
-def batch_of(reads_as: str, body: DecodedBody, first_tokens: int) -> Batch:
+def batch_of(reads_as: str, body: DecodedBody, first_tokens: int) -> ExtraPrompts:
     """Only the first prompt is tokenized, so the others' text is measured against it."""
     if reads_as not in _BATCH_FIELDS or body.tokens is not None:
-        return NO_BATCH
+        return NO_EXTRA_PROMPTS
     if body.is_skimmed:  # Only a list of prompts has that many values.
         tokens = max(0, body.size_bytes // _BYTES_PER_LISTED_TOKEN - first_tokens)
-        return Batch(1 + tokens // _TYPICAL_TOKENS, tokens)
+        return ExtraPrompts(1 + tokens // _TYPICAL_TOKENS, tokens)
     prompts = _prompts_in(body.fields.get(_BATCH_FIELDS[reads_as]))
     if not prompts:
-        return NO_BATCH
+        return NO_EXTRA_PROMPTS
     first, others = prompts[0], prompts[1:]
     rate = 1 / _BYTES_PER_TOKEN
     if isinstance(first, str) and len(first) >= _LONG_ENOUGH_TO_MEASURE:
         rate = first_tokens / len(first)
     listed = sum(len(prompt) for prompt in others if isinstance(prompt, list))
     letters = sum(len(prompt) for prompt in others if isinstance(prompt, str))
-    return Batch(len(others), listed + round(rate * letters))
+    return ExtraPrompts(len(others), listed + round(rate * letters))
 
 
 def _prompts_in(value: object) -> list[object]:

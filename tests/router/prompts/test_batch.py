@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from router.policy.context import Batch
+from router.policy.context import ExtraPrompts
 from router.prompts.apis import COMPLETIONS
 from router.prompts.batch import batch_of
 from router.prompts.body import ParsedRequest
@@ -19,13 +19,13 @@ TOKENS = list(range(10_000, 12_000))
 @pytest.mark.parametrize(
     ("api", "fields", "batch"),
     [
-        ("completions", {"prompt": [TEXT] * 64}, Batch(63, 126_000)),
-        ("completions", {"prompt": [TOKENS] * 64}, Batch(63, 126_000)),
-        ("completions", {"prompt": ["", "x" * 4000, None]}, Batch(2, 1000)),
-        ("embeddings", {"input": [TEXT] * 3}, Batch(2, 4000)),
-        ("completions", {"prompt": TOKENS}, Batch()),
-        ("completions", {"prompt": [TEXT]}, Batch()),
-        ("responses", {"input": [{}, {}]}, Batch()),
+        ("completions", {"prompt": [TEXT] * 64}, ExtraPrompts(63, 126_000)),
+        ("completions", {"prompt": [TOKENS] * 64}, ExtraPrompts(63, 126_000)),
+        ("completions", {"prompt": ["", "x" * 4000, None]}, ExtraPrompts(2, 1000)),
+        ("embeddings", {"input": [TEXT] * 3}, ExtraPrompts(2, 4000)),
+        ("completions", {"prompt": TOKENS}, ExtraPrompts()),
+        ("completions", {"prompt": [TEXT]}, ExtraPrompts()),
+        ("responses", {"input": [{}, {}]}, ExtraPrompts()),
     ],
 )
 def test_the_prompts_after_the_first_are_measured(api, fields, batch):
@@ -41,7 +41,7 @@ def test_a_batch_with_too_many_values_to_read_is_measured_by_its_size():
 def test_a_batch_counts_whole_even_after_its_first_token():
     bench = Bench("ab")
     parts = TrackerDependencies(bench.scheduler, bench.fleet, bench.history, ResponseHomes())
-    question = bench.question(bench.fresh(2000), batch=Batch(63, 126_000))
+    question = bench.question(bench.fresh(2000), batch=ExtraPrompts(63, 126_000))
     tracker = RequestTracker(parts, ParsedRequest(COMPLETIONS, question, streams=True), bench.now)
     load = tracker.submit(None, bench.now).decision.target.load
     single = bench.reserve(bench.fresh(2000))

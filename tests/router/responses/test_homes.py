@@ -140,7 +140,8 @@ async def test_the_stored_sample_opens_and_survives_its_cut_last_line(tmp_path):
         homes = ResponseHomes()
         saving = keeper.HomeKeeper(homes, keeper.HomeFile(tmp_path))
         await saving.sync()
-        found = [await homes.worker_of(f"resp_{n}", "search") for n in (1, 2, 4)]
+        owners = {"resp_1": "search", "resp_2": "default", "resp_4": "search"}
+        found = [await homes.worker_of(id, owner) for id, owner in owners.items()]
         homes.note("resp_4", "d", "search")
         await saving.sync()
     assert found == ["10.0.0.1:8000", "b", "d"]

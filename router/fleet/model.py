@@ -15,7 +15,8 @@ class Model:
         self.base = workers[0].model or name
         self.adapter = name if name in workers[0].adapters else workers[0].adapter_names.get(name)
         lengths = {w.max_model_len for w in workers if w.facts and not w.spec.draining}
-        self.longest_context = max(n or 2**62 for n in lengths) if len(lengths) > 1 else 0
+        self.context_lengths = sorted(n or 2**62 for n in lengths)
+        self.longest_context = self.context_lengths[-1] if len(lengths) > 1 else 0
         """The longest `max_model_len` of its workers, or 0 if they do not differ."""
         by_worker = {worker: worker.targets for worker in workers}
         self.targets = [target for targets in by_worker.values() for target in targets]

@@ -4,6 +4,7 @@ docs/agent-traffic.md explains it. It keeps an overloaded fleet from evicting ev
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import accumulate
 
@@ -13,6 +14,7 @@ from router.fleet.model import Model
 from router.fleet.worker import Target
 from router.policy.decision import Decision, Question
 from router.policy.eviction import SMALLEST_FULL_TOKENS
+from router.scheduling.candidates import context_needed
 from router.scheduling.chooser import Chooser
 from router.scheduling.held import HeldRequest
 from router.scheduling.holding import BACKED_UP_SECONDS, decisions_per_pass
@@ -68,10 +70,11 @@ def _has_evicted(target: Target) -> bool:
     return target.index.eviction_age.oldest_at > -math.inf
 
 
-def _limits_of(question: Question) -> Hashable:
+def _limits_of(question: Question, model: Model) -> Hashable:
     """Questions that are alike in this can use the same workers."""
     salted_api = question.api if question.tenant.cache_salt else None
-    needs = (question.may_split, question.needs_url, question.why_unfit, salted_api)
+    too_short = bisect_left(model.context_lengths, context_needed(question))
+    needs = (question.may_split, question.needs_url, question.why_unfit, salted_api, too_short)
     return (question.model, question.bound_to, needs, *question.exclude)
 
 
@@ -158,7 +161,7 @@ class AdmissionPass:
     def _offer(self, held: HeldRequest, blocked: set[Hashable]) -> Decision | RouterError | None:
         """None if it goes on waiting."""
         question = held.submission.question
-        if (limits := _limits_of(question)) in blocked:
+        if (limits := _limits_of(question, self._model)) in blocked:
             return None
         try:
             eligible = self._free.intersection(

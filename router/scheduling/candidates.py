@@ -54,6 +54,10 @@ def candidates_among(
     return targets
 
 
+def context_needed(question: Question) -> int:
+    return max(question.prompt.length + max(1, question.output_tokens), question.context_tokens)
+
+
 def _eligible(targets: Sequence[Target], question: Question) -> Sequence[Target]:
     is_isolated = question.tenant.cache_salt
     if targets and (question.exclude or question.needs_url or question.why_unfit or is_isolated):
@@ -73,11 +77,10 @@ def _eligible(targets: Sequence[Target], question: Question) -> Sequence[Target]
 
 def _with_room(targets: Sequence[Target], question: Question, longest: int) -> Sequence[Target]:
     """Those whose context fits. What fits nowhere goes to the longest, to be refused there."""
-    prompt = question.prompt
-    needed = max(prompt.length + max(1, question.output_tokens), question.context_tokens)
+    needed = context_needed(question)
     fitting = [target for target in targets if target.worker.fits(min(needed, longest))]
     # An estimated length is no ground for a refusal.
-    return fitting if fitting or prompt.exact or question.context_tokens else targets
+    return fitting if fitting or question.prompt.exact or question.context_tokens else targets
 
 
 def _no_worker(model: Model, question: Question) -> Unavailable:

@@ -4,6 +4,7 @@ import pytest
 
 from indexer.kernel.packed import pack_tokens
 from indexer.keys.prompt import Prompt
+from router.fleet.probe import Facts
 from router.policy.decision import Question
 from router.scheduling.pressure import pressures
 from router.scheduling.submission import Submission
@@ -118,6 +119,16 @@ def test_a_request_bound_to_a_full_worker_does_not_block_the_others():
     fleet.arrive("bound", COLD, bound_to="a")
     fleet.arrive("free", 2 * COLD)
     assert list(fleet.sent) == ["free"]
+
+
+def test_a_request_that_fits_only_a_full_worker_does_not_block_shorter_ones():
+    fleet = Agents("ab")
+    for id, length in (("a", 128_000), ("b", 32_000)):
+        fleet.fleet.worker(id).facts = Facts(max_model_len=length)
+    fleet.decode(60_000, on="a")
+    fleet.arrive("long", COLD, output_tokens=64_000)
+    fleet.arrive("short", 2 * COLD)
+    assert list(fleet.sent) == ["short"]
 
 
 def test_a_prefill_worker_keeps_room_for_the_sessions_that_are_decoding():

@@ -86,7 +86,8 @@ class Scheduler:
         self.accounts.check_room(submission.tenant)
         decision = self.decide(submission.question, now)
         if self._options.hold and submission.deliver is not None:
-            self._note_return(decision)
+            if not submission.is_retry:
+                self._note_return(decision)
             self._note_crowding(decision, now)
             is_ruled = self.is_ruled(decision.context.traffic, now)
             if self._must_wait(decision, is_ruled, now):

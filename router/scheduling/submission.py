@@ -32,6 +32,7 @@ class Submission:
     """Gets the outcome if the request is held. A request without it is never held."""
     expires: bool = False
     """True where an outside caller holds the reservation, and may never release it."""
+    is_retry: bool = False
 
     @property
     def tenant(self) -> Tenant:

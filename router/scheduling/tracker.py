@@ -109,7 +109,10 @@ class RequestTracker:
             deliver(outcome)
 
         self._parts.limits.check_room(len(self._scheduler.ledger.open), now)
-        submission = Submission(self.request.question, self._is_watched, on_outcome)
+        is_retry = self._assignment is not None
+        submission = Submission(
+            self.request.question, self._is_watched, on_outcome, is_retry=is_retry
+        )
         if assignment := self._scheduler.submit(submission, now):
             self._begin(assignment, now)
         else:
@@ -292,6 +295,8 @@ class RequestTracker:
     def _abandon(self, worker: Worker, why: str) -> None:
         if self.on_worker_lost:
             self.on_worker_lost(worker, why)
+        else:  # The front end has yet to take up its assignment, so the next check tries again.
+            worker.health.progress.open[self] = partial(self._abandon, worker)
 
     def _release(self, now: float, output_tokens: int | None = None) -> None:
         if self._assignment:

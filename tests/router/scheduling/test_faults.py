@@ -16,8 +16,8 @@ STALL = 30.0
 
 
 class Fleet(Bench):
-    def __init__(self, workers):
-        super().__init__("", hold=False)
+    def __init__(self, workers, hold=False):
+        super().__init__("", hold=hold)
         self.parts = TrackerDependencies(self.scheduler, self.fleet, self.history, ResponseHomes())
         self.attempts = Counter()
         for id in workers:
@@ -233,3 +233,24 @@ def test_the_prefill_ends_with_the_engines_first_output(path, before, token, pie
         for start in range(0, len(text), piece):
             tracker.on_chunk(text[start : start + piece])
         assert (tracker.assignment.reservation.first_token_at is not None) == has_ended
+
+
+def test_a_repeated_attempt_is_no_returning_session():
+    fleet = Fleet("abc", hold=True)
+    request = ParsedRequest(COMPLETIONS, fleet.question(fleet.fresh(64)))
+    tracker = RequestTracker(fleet.parts, request, fleet.now)
+    for _ in range(3):
+        worker = tracker.submit(print, fleet.now).decision.target.worker
+        tracker.on_failure(worker, "it answered 503", fleet.now, Fault.BUSY)
+    assert fleet.fleet.model("m").traffic.returns.share == 0
+
+
+def test_a_request_that_is_not_yet_sent_is_given_up_at_the_next_check():
+    fleet = Fleet("a")
+    tracker = fleet.open()
+    listener, tracker.on_worker_lost = tracker.on_worker_lost, None
+    for _ in range(2):
+        fleet.check("a", Check.SILENT)
+    tracker.on_worker_lost = listener
+    fleet.check("a", Check.SILENT)
+    assert tracker.lost == ["a"]

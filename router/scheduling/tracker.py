@@ -267,6 +267,10 @@ class RequestTracker:
         if self._held:
             self._scheduler.cancel(self._held, now)
             self._held = None
+        # OpenAI's clients leave as soon as they have read the last event, before the reply ends.
+        if self in self._progress.open and self._reader.has_read_last_event(self.request.api.name):
+            self.record.is_answered = True
+            self.on_end(now)
         if self._assignment and (self._first_token or not self.has_reply_begun):
             # Clients that give up early must not hide a worker that has stopped.
             progress = self._assignment.decision.target.worker.health.progress

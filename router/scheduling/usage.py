@@ -12,6 +12,8 @@ from indexer.events.decode import DECODE_ERRORS
 _NAME = b'"usage"'
 _USAGE = re.compile(rb'"usage"\s*:\s*(\{(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\})')
 _ID = re.compile(rb'"id"\s*:\s*"([ !#-\[\]-~]{1,200})"')
+_LAST_EVENT = re.compile(rb'(?:data: ?\[DONE\]|"message_stop" ?\})\r?\n\r?\n\Z')
+_TAIL_BYTES = 24  # Enough for the above, and for a `"usage"` that is split between chunks.
 _LONGEST_USAGE_BYTES = 4096
 _ID_WITHIN_BYTES = 4096
 _Count = Annotated[int, Meta(ge=0, le=2**40)] | None
@@ -72,7 +74,13 @@ class UsageReader:
             if unfinished >= 0:
                 self._carried = data[unfinished:]
                 return
-        self._carried = data[-len(_NAME) :]
+        self._carried = data[-_TAIL_BYTES:]
+
+    def has_read_last_event(self, api: str) -> bool:
+        if api == "responses":  # Only its last event has counts, and that names itself far back.
+            has_counts = bool(self.usage.output_tokens)
+            return has_counts and self._carried.endswith((b"\n\n", b"\r\n\r\n"))
+        return _LAST_EVENT.search(self._carried) is not None
 
     def _note(self, text: bytes) -> None:
         try:

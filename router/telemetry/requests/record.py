@@ -66,6 +66,8 @@ class RequestRecord(Struct, gc=False):
     held_since: float | None = None
     """Set while it waits, and left set if it ends there."""
     first_token_at: float | None = None
+    is_answered: bool = False
+    """True where its client left a stream only after the last event."""
     ended_at: float | None = None
     attempts: tuple[Attempt, ...] = ()
     prompt_tokens: int | None = None

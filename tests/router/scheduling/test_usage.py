@@ -123,3 +123,23 @@ async def test_an_engine_that_has_no_events_is_no_problem(start_router, start_wo
         await router.post(CHAT, {"messages": [{"role": "user", "content": words(100)}]})
     assert await router.metric("tokenizations_total", route="chat", source="text") == 12
     assert await router.problems(worker.id) == {}
+
+
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
+@pytest.mark.parametrize(
+    ("api", "stream"),
+    [
+        ("chat", STREAM),
+        ("completions", b'data: {"text":"data: [DONE]\\n\\n","usage":null}\n\ndata: [DONE]\n\n'),
+        ("messages", b'data: {"usage":{"output_tokens":1}}\n\ndata: {"type":"message_stop"}\n\n'),
+        ("responses", b'data: {"usage":null}\n\ndata: {"usage":{"output_tokens":3},"a":1}\n\n'),
+    ],
+    ids=["chat", "completions", "messages", "responses"],
+)
+def test_a_streams_last_event_is_known_only_at_its_last_byte(api, stream, line_end):
+    stream = stream.replace(b"\n", line_end)
+    reader = UsageReader()
+    for at in range(len(stream)):
+        assert not reader.has_read_last_event(api)
+        reader.feed(stream[at : at + 1])
+    assert reader.has_read_last_event(api)

@@ -84,7 +84,7 @@ def overview_routes(service: Service, needs_api_key: Callable[[], bool]) -> Rout
             "ready": service.ready,
             "policy": service.options.policy,
             "models": service.fleet.names,
-            "replicas": 1 + (len(service.replica.load.heard_at) if service.replica else 0),
+            "replicas": service.scheduler.replicas,
             "held_requests": service.scheduler.queue.size,
             "pressure": [
                 pressure._asdict()

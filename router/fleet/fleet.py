@@ -8,7 +8,7 @@ from router.core.errors import NotFound, RouterError, Unavailable, quoted
 from router.fleet.model import Model
 from router.fleet.model_lists import ModelLists
 from router.fleet.spec import WorkerSpec
-from router.fleet.worker import Worker
+from router.fleet.worker import Target, Worker
 from router.load.traffic import Traffic
 
 
@@ -25,6 +25,7 @@ class Fleet:
         self._serving: dict[str, list[Worker]] = {}
         self._names: dict[str, None] = {}
         self._models: dict[str, Model] = {}
+        self._reachable: dict[str, list[Target]] = {}
         self._traffic: dict[str, Traffic] = {}
         self._layout = -1
         self.avoids_until = 0.0
@@ -75,6 +76,17 @@ class Fleet:
             return adapted if adapted.base == model.base else model
         return model
 
+    def reachable_from(self, model: Model) -> list[Target]:
+        """Its ready targets, and those of other models that share an alias or adapter with it."""
+        self._refresh()
+        if model.name not in self._reachable:
+            names = {name for w in model.workers for name in (*w.names, *w.adapter_names)}
+            sharing = {worker for name in names for worker in self._serving.get(name, ())}
+            others = [w for w in sharing.difference(model.workers) if w.state == "ready"]
+            targets = [target for worker in others for target in worker.targets]
+            self._reachable[model.name] = [*model.servers, *model.prefillers, *targets]
+        return self._reachable[model.name]
+
     def sole_model(self) -> Model | None:
         bases = Counter(worker.model for worker in self.workers.values() if worker.model)
         return self.model(next(iter(bases))) if len(bases) == 1 else None
@@ -84,6 +96,7 @@ class Fleet:
             return
         self._layout = self.index.layout
         self._models = {}
+        self._reachable = {}
         self._serving = {}
         self._names = {}
         for worker in self.workers.values():

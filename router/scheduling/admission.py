@@ -138,14 +138,14 @@ class AdmissionPass:
     def outcomes(self, queue: HoldingQueue) -> Iterator[tuple[HeldRequest, Decision | RouterError]]:
         """The caller counts each decision's load before it takes the next."""
         model = self._model
-        while self._decisions_left > 0 and (held := queue.take_maybe_warm(model.base)):
+        while self._decisions_left > 0 and (held := queue.take_maybe_warm(model.name)):
             self._has_progressed = True
             outcome = self._look_up(held)
             if isinstance(outcome, RouterError) or passes(outcome):
                 yield held, outcome
-        self._free = set(filter(self._gate.is_free, [*model.servers, *model.prefillers]))
+        self._free = set(filter(self._gate.is_free, self._chooser.fleet.reachable_from(model)))
         blocked: set[Hashable] = set()
-        for held in queue.by_model.get(model.base, ()):
+        for held in queue.by_model.get(model.name, ()):
             if not self._free or self._decisions_left <= 0:
                 return
             if result := self._offer(held, blocked):

@@ -49,7 +49,7 @@ class HoldingPass:
             model = chooser.fleet.model(base_model)
             self._offers_left = self._renewals_left = decisions_per_pass(len(model.targets))
             self._has_servers = bool(model.servers)
-            self._free = self._free_among([*model.servers, *model.prefillers])
+            self._free = self._free_among(chooser.fleet.reachable_from(model))
         except RouterError:
             self._has_servers = False
             self._free = frozenset[Target]()

@@ -5,6 +5,7 @@ import pytest
 from indexer.kernel.packed import pack_tokens
 from indexer.keys.prompt import Prompt
 from router.fleet.probe import Facts
+from router.fleet.spec import WorkerSpec
 from router.policy.decision import Question
 from router.scheduling.pressure import pressures
 from router.scheduling.submission import Submission
@@ -129,6 +130,36 @@ def test_a_request_that_fits_only_a_full_worker_does_not_block_shorter_ones():
     fleet.arrive("long", COLD, output_tokens=64_000)
     fleet.arrive("short", 2 * COLD)
     assert list(fleet.sent) == ["short"]
+
+
+def add_canary(fleet, *aliases):
+    canary = fleet.fleet.add(WorkerSpec(id="b", model="next", capacity_tokens=CAPACITY))
+    canary.facts = Facts(names=["next", *aliases])
+
+
+@pytest.mark.parametrize("admission", [True, False])
+def test_a_held_request_goes_to_another_base_model_with_the_same_alias(admission):
+    fleet = Agents(admission=admission)
+    fleet.fleet.worker("a").facts = Facts(names=["m", "production"])
+    fleet.arrive("running", 60_000, model="production")
+    fleet.arrive("held", COLD, model="production")
+    assert list(fleet.sent) == ["running"]
+    add_canary(fleet, "production")
+    fleet.run(0.2)
+    assert fleet.sent["held"].target.worker.id == "b"
+
+
+def test_a_request_is_still_served_when_its_model_has_become_an_alias():
+    fleet = Agents()
+    running = fleet.decode(60_000)
+    fleet.arrive("held", COLD)
+    add_canary(fleet, "m")
+    renamed = fleet.fleet.model("next").traffic
+    renamed.returns.are_common = True
+    renamed.crowded_at = fleet.now
+    fleet.fleet.remove(running.target.worker)
+    fleet.run(0.2)
+    assert fleet.sent["held"].target.worker.id == "b"
 
 
 def test_a_prefill_worker_keeps_room_for_the_sessions_that_are_decoding():

@@ -5,7 +5,7 @@ import ipaddress
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -13,6 +13,7 @@ import yaml
 from pydantic import (
     BeforeValidator,
     Field,
+    PrivateAttr,
     SecretStr,
     ValidationError,
     field_validator,
@@ -76,6 +77,7 @@ class Settings(RouterOptions, BaseSettings):
         None, ge=0, le=65535, description="Also serve its gRPC health here, in plaintext."
     )
     picker_tls: bool = Field(True, description="Whether the picker's port uses TLS.")
+    _empty_api_key: str | None = PrivateAttr(None)
 
     @field_validator("workers", mode="before")
     @classmethod
@@ -127,6 +129,11 @@ class Settings(RouterOptions, BaseSettings):
         return path and Path(os.path.expanduser(path))
 
     @property
+    def empty_api_key(self) -> str | None:
+        """Where the API key was set but empty, if it was."""
+        return self._empty_api_key
+
+    @property
     def is_loopback(self) -> bool:
         return is_loopback(self.host)
 
@@ -144,32 +151,27 @@ def load_settings(flags: Mapping[str, Any], config: Path | None) -> Settings:
     in_file = _from_file(config) if config else {}
     given = {name: value for name, value in in_file.items() if value is not None}
     given |= _from_environment() | dict(flags)
-    _check_empty_keys(in_file, given)
     try:
-        return Settings(**given)
+        settings = Settings(**given)
     except ValidationError as error:
         raise CannotStart(f"Bad setting. {explained(error.errors())}") from None
+    empty = dict(_empty_keys(in_file, given))
+    settings._empty_api_key = empty.get("api_key")
+    for where in empty.values():
+        log.warning("%s is empty, so the router runs without that key", where)
+    return settings
 
 
-def _check_empty_keys(in_file: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    """An empty key is usually a secret that failed to load, and must not pass for no key."""
+def _empty_keys(in_file: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield each empty key's name and place. Such a key is often a secret that failed to load."""
     for name in (*GUARDING_KEYS, "worker_key"):
         variable = PREFIX + name.upper()
         if given.get(name) not in (None, []):
             continue
         if os.environ.get(variable) == "":
-            where = variable
+            yield name, variable
         elif name in in_file:
-            where = f"`{name}` in the settings file"
-        else:
-            continue
-        # Without any of the others, routes stay closed to other machines.
-        if name == "api_key":
-            raise CannotStart(
-                f"{where} is empty, which would let anybody use the workers. "
-                "Give it a key, or remove it to run without one."
-            )
-        log.warning("%s is empty, so the router runs without that key", where)
+            yield name, f"`{name}` in the settings file"
 
 
 def _suggestion(name: str, cutoff: float = 0.6) -> str | None:

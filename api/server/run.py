@@ -65,6 +65,7 @@ async def running(settings: Settings) -> AsyncIterator[Running]:
         host, port = listener.getsockname()[:2]
         vet = partial(_vet_worker, access, host, port)
         service = Service(settings, vet, tenants.directory)
+        service.empty_api_key = settings.empty_api_key
         upstream = Upstream()
         sinks = AsyncExitStack()
         try:

@@ -14,6 +14,12 @@ _MEMORY_NOTICE_SECONDS = 60.0
 def router_problems(service: Service) -> Iterator[Problem]:
     if not service.fleet.workers:
         yield Problem("no_workers", "There are no workers. Give --worker URL, or POST /v1/workers.")
+    if service.empty_api_key:
+        yield Problem(
+            "api_key_empty",
+            f"{service.empty_api_key} is empty, so the router runs without that key. "
+            "Give it a key, or remove it if none is meant.",
+        )
     if limit := service.tracking.limits.problem(time.monotonic()):
         yield Problem("router_limit", limit)
     yield from _oversubscriptions(service)

@@ -67,6 +67,8 @@ class Service:
         self.options = options
         self.tenants = tenants or TenantDirectory()
         self.ready = False
+        self.empty_api_key: str | None = None
+        """Where the API key was set but empty, which leaves the router open."""
         self.discoveries = discoveries(options)
         self.index = Index(options.max_blocks or memory_bytes() // 2 // BYTES_PER_BLOCK)
         self.memory = MemoryBudget(options.memory_budget_bytes or memory_bytes() // 4)

@@ -126,17 +126,22 @@ def test_every_given_key_is_kept(tmp_path, monkeypatch):
     assert keys("") == ["a,b", "[c]"]
 
 
-@pytest.mark.parametrize("content", ["api_key:", "api_key: ''", "api_key: []", "api_key: [a, '']"])
+@pytest.mark.parametrize("content", ["api_key: ''", "api_key: [a, '']"])
 def test_an_empty_key_in_the_file_is_refused(tmp_path, content):
     with pytest.raises(CannotStart, match=r"api_key.*empty"):
         from_file(tmp_path, content)
 
 
-def test_an_empty_variable_does_not_pass_for_no_key(monkeypatch, caplog):
+@pytest.mark.parametrize("content", ["api_key:", "api_key: []"])
+def test_a_key_without_a_value_in_the_file_starts_with_a_warning(tmp_path, caplog, content):
+    assert from_file(tmp_path, content).empty_api_key == "`api_key` in the settings file"
+    assert "`api_key` in the settings file is empty" in caplog.text
+
+
+def test_an_empty_variable_starts_with_a_warning(monkeypatch, caplog):
     for name in ("API", "ADMIN", "INGEST", "WORKER"):
         monkeypatch.setenv(f"KVROUTER_{name}_KEY", "")
-    with pytest.raises(CannotStart, match="KVROUTER_API_KEY is empty"):
-        load_settings({}, None)
-    assert load_settings({"api_key": ["k"]}, None).admin_key == []
-    for name in ("ADMIN", "INGEST", "WORKER"):
+    assert load_settings({}, None).empty_api_key == "KVROUTER_API_KEY"
+    assert load_settings({"api_key": ["k"]}, None).empty_api_key is None
+    for name in ("API", "ADMIN", "INGEST", "WORKER"):
         assert f"KVROUTER_{name}_KEY is empty" in caplog.text

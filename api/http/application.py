@@ -38,11 +38,13 @@ from router.core.errors import (
 )
 from router.core.json_cost import field_spans, require_affordable
 from router.core.memory import MemoryBudget, MemoryCharge
+from router.prompts.fields import without_tokens
 from router.telemetry.requests.journal import RequestJournal
 from router.telemetry.requests.record import CLIENT_LEFT, RequestRecord
 
 log = logging.getLogger(__name__)
 _METHODS_WITH_BODY = ("POST", "PUT", "PATCH")
+_PARSED_TOKEN_GROWTH = 16  # A token takes 4 bytes packed, and about 64 in a few Python lists.
 _FEW_FIELDS_BYTES = 64 << 10
 _UNGROUPED = Routes()
 
@@ -233,9 +235,12 @@ class Application(FastAPI):
         """Bodies are JSON whatever their Content-Type, as on the plain routes."""
         if call.body:
             max_work = self._groups.get(id(route), _UNGROUPED).max_work
-            call.charge.add(2 * await require_affordable(call.utf8, max_work))
+            rest, tokens = call.utf8, None
             if max_work > _UNGROUPED.max_work and len(call.utf8) > _FEW_FIELDS_BYTES:
                 await field_spans(call.utf8)  # It refuses more fields than pydantic could report.
+                rest, tokens = await without_tokens(call.utf8, b"token_ids")
+            call.charge.add(2 * await require_affordable(rest, max_work))
+            call.charge.add(_PARSED_TOKEN_GROWTH * len(tokens or b""))
         status = 500
         unread = [{"type": "http.request", "body": call.utf8}]
         headers = [JSON_TYPE, *(pair for pair in call.scope["headers"] if pair[0] != JSON_TYPE[0])]

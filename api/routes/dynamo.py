@@ -10,7 +10,6 @@ from msgspec import Meta, Struct
 from api.http.access import Access
 from api.http.asgi import Call, Handler, header, send_bytes
 from api.http.routes import Routes
-from api.routes.question_bodies import checked_hashes
 from indexer.blocks.tables import ANY_TIER, ON_GPU
 from indexer.events.decode import DECODE_ERRORS
 from indexer.events.model import Tier
@@ -23,7 +22,7 @@ from router.fleet.model import Model
 from router.fleet.spec import by_rank
 from router.fleet.worker import Worker
 from router.membership.registry import Fields, WorkerRegistry
-from router.prompts.fields import without_tokens
+from router.prompts.fields import checked_hashes, without_hashes, without_tokens
 from router.prompts.request import CacheIdentity, PromptBuilder, Token
 from router.state.records import Records
 from router.tenants.isolation import check_adapter, check_hashes, salt_for
@@ -246,7 +245,8 @@ class DynamoIndexer:
         return _scores(model, asked.routing_group, prompt)
 
     async def query_by_hash(self, call: Call) -> Any:
-        asked = await _decode(call, call.utf8, HashQuery)
+        body, hashes = await without_hashes(call.utf8, call.charge)
+        asked = await _decode(call, body, HashQuery)
         is_admin = "admin" in self._access.keys_held(call.scope)
         check_hashes(self._tenants, self._access.tenant_of(call.scope), is_admin=is_admin)
         if asked.cache_salt is not None:
@@ -256,7 +256,7 @@ class DynamoIndexer:
         model = self._model(asked.model_name, asked.routing_group)
         first = next(w for w in model.workers if w.spec.routing_group == asked.routing_group)
         try:
-            hashes = checked_hashes(asked.block_hashes)
+            hashes = hashes or checked_hashes(asked.block_hashes)
         except BadInput as error:
             raise _Unreadable(422, str(error)) from None
         return _scores(

@@ -1,24 +1,21 @@
 """`POST /v1/workers/{id}/events`."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from urllib.parse import parse_qsl
+from weakref import WeakKeyDictionary
 
 import msgspec
 from msgspec import Struct
 
 from api.http.asgi import MSGPACK_ARRAYS, Call, header, send_bytes
 from api.http.routes import Routes, json_content
-from indexer.events.decode import (
-    BadBatch,
-    BatchLimits,
-    BatchTooLarge,
-    decode_batch,
-    decode_json_batch,
-)
+from api.routes.large_batches import decode_large_json, decode_large_msgpack
+from indexer.events.decode import BadBatch, decode_batch, decode_json_batch
 from indexer.events.model import Batch, Outcome
 from router.core.errors import BadInput
-from router.core.json_cost import require_affordable, too_complex
+from router.fleet.worker import Worker
 from router.membership.registry import WorkerRegistry
 
 Push = Callable[[str, Batch, int | None, str | None], Awaitable[Outcome]]
@@ -26,10 +23,9 @@ Push = Callable[[str, Batch, int | None, str | None], Awaitable[Outcome]]
 _STORED = {"type": "BlockStored", "block_hashes": [11], "parent_block_hash": None}
 _EXAMPLE = [0.0, [_STORED | {"token_ids": [1, 2, 3, 4], "block_size": 4}], 0]
 _MAX_EPOCH_LENGTH = 256
-_MAX_MSGPACK_BYTES = 8 << 20
-# A batch is applied in one step, so these keep that step to about 100 ms.
-_LIMITS = BatchLimits(events=8192, blocks=262_144, other_bytes=2 << 20)
+_AT_ONCE_BYTES = 64 << 10  # Even with an event in every byte, this is decoded in one short step.
 _BATCH_COPIES = 3  # The packed arrays, the events, and the message to other replicas.
+_Turns = WeakKeyDictionary[Worker, asyncio.Lock]
 
 
 class PushAnswer(Struct):
@@ -49,7 +45,7 @@ def event_routes(registry: WorkerRegistry, push: Push) -> Routes:
     routes.plain(
         "POST",
         "/v1/workers/{id:path}/events",
-        partial(_push, registry, push),
+        partial(_push, registry, push, _Turns()),
         "Push one batch of events",
         answer=PushAnswer,
         openapi={"parameters": parameters, "requestBody": {"required": True, "content": content}},
@@ -57,33 +53,35 @@ def event_routes(registry: WorkerRegistry, push: Push) -> Routes:
     return routes
 
 
-async def _push(registry: WorkerRegistry, push: Push, call: Call) -> int:
+async def _push(registry: WorkerRegistry, push: Push, turns: _Turns, call: Call) -> int:
     id = call.scope["path_params"]["id"]
-    await registry.find(id)
+    worker = await registry.find(id)
     query = dict(parse_qsl(call.scope["query_string"].decode("latin-1"), keep_blank_values=True))
     seq, epoch = query.get("seq"), query.get("epoch")
     if seq is not None and not (seq.isdecimal() and len(seq) <= 20 and int(seq) < 2**64):
         raise BadInput("bad_seq", "`seq` must be a whole number from 0 to 2^64 - 1.")
     if epoch is not None and len(epoch) > _MAX_EPOCH_LENGTH:
         raise BadInput("bad_epoch", f"`epoch` must have at most {_MAX_EPOCH_LENGTH} characters.")
-    outcome = await push(id, await _decode(call), None if seq is None else int(seq), epoch)
+    if worker not in turns:
+        turns[worker] = asyncio.Lock()
+    async with turns[worker]:  # A small batch must not overtake a large one that came before it.
+        batch = await _decode(call)
+    outcome = await push(id, batch, None if seq is None else int(seq), epoch)
     return await send_bytes(call.send, 200, msgspec.json.encode(PushAnswer(*outcome)))
 
 
 async def _decode(call: Call) -> Batch:
     """The first byte tells the two forms apart, so a forgotten Content-Type does no harm."""
     says_msgpack = b"msgpack" in (header(call.scope, b"content-type") or b"")
+    is_msgpack = call.body and (
+        call.body[0] in MSGPACK_ARRAYS or (says_msgpack and call.body[:1] != b"[")
+    )
     try:
-        if call.body and (
-            call.body[0] in MSGPACK_ARRAYS or (says_msgpack and call.body[:1] != b"[")
-        ):
-            if len(call.body) > _MAX_MSGPACK_BYTES:
-                raise BatchTooLarge(f"{_MAX_MSGPACK_BYTES} bytes")
+        if len(call.body) <= _AT_ONCE_BYTES:
             call.charge.add(_BATCH_COPIES * len(call.body))
-            return decode_batch(call.body, _LIMITS)
-        call.charge.add(await require_affordable(call.utf8) + _BATCH_COPIES * len(call.utf8))
-        return decode_json_batch(call.utf8, _LIMITS)
-    except BatchTooLarge as limit:
-        raise too_complex(f"A batch may have {limit}. Split it into several.") from None
+            return decode_batch(call.body) if is_msgpack else decode_json_batch(call.utf8)
+        if is_msgpack:
+            return await decode_large_msgpack(call.body, call.charge)
+        return await decode_large_json(call.utf8, call.charge)
     except BadBatch as error:
         raise BadInput("bad_batch", str(error)) from None

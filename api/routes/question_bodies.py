@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from indexer.kernel.packed import MAX_TOKEN, pack_hashes
+from indexer.kernel.packed import MAX_TOKEN
 from indexer.keys.prompt import Media
 from router.core.errors import BadInput
 from router.prompts.apis import QUESTION_APIS, Api, api_told_from
@@ -52,12 +52,6 @@ class RouteQuestion(OverlapQuestion, gc=False):
     wait: Annotated[bool, Meta(description="With `reserve`: hold it until its turn.")] | None = None
     explain: bool | None = None
     priority: Any = None
-
-
-def checked_hashes(hashes: list[int]) -> bytes:
-    if hashes and not -(2**63) <= min(hashes) <= max(hashes) < 2**64:
-        raise BadInput("bad_field", "Each of `block_hashes` must fit in 64 bits.")
-    return pack_hashes(hashes)
 
 
 def api_of(asked: RouteQuestion, body: DecodedBody) -> Api:

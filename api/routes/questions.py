@@ -13,13 +13,12 @@ from api.routes.question_bodies import (
     OverlapQuestion,
     RouteQuestion,
     api_of,
-    checked_hashes,
     media_of,
 )
 from api.routes.waiting import reserve_in_turn
 from indexer.events.decode import DECODE_ERRORS
 from indexer.kernel import cut_tokens
-from indexer.kernel.packed import pack_tokens
+from indexer.kernel.packed import HASH_BYTES, pack_tokens
 from indexer.keys.prompt import Prompt
 from router.core.errors import BadInput
 from router.fleet.fleet import Fleet
@@ -27,7 +26,7 @@ from router.fleet.model import Model
 from router.policy.decision import Decision, Question
 from router.prompts.adapters import routing_name
 from router.prompts.body import Asked, BodyParser, confirm_in_pools, priority_of
-from router.prompts.fields import bad_json, decode_body
+from router.prompts.fields import bad_json, checked_hashes, decode_body
 from router.prompts.request import CacheIdentity, PromptBuilder
 from router.scheduling.scheduler import Scheduler
 from router.scheduling.submission import Assignment, Submission
@@ -208,7 +207,8 @@ class Questions:
         if asked.block_hashes is not None:
             is_admin = "admin" in self._access.keys_held(call.scope)
             check_hashes(self._prompts.tenants, tenant, is_admin=is_admin)
-            prompt = self._of_hashes(asked, asked.block_hashes, model)
+            hashes = body.hashes or checked_hashes(asked.block_hashes)
+            prompt = self._of_hashes(asked, hashes, model)
         else:
             tokens = body.tokens or pack_tokens(asked.token_ids or ())
             prompt = self._prompts.of_tokens(tokens, identity)
@@ -217,7 +217,7 @@ class Questions:
             model.name, prompt, tenant=tenant, priority=priority_of(asked.priority)
         )
 
-    def _of_hashes(self, asked: RouteQuestion, hashes: list[int], model: Model) -> Prompt:
+    def _of_hashes(self, asked: RouteQuestion, hashes: bytes, model: Model) -> Prompt:
         if asked.block_size is None:
             raise BadInput(
                 "bad_prompt", "`block_hashes` needs the `block_size` they were made with."
@@ -226,14 +226,14 @@ class Questions:
             raise BadInput(
                 "bad_prompt", "`block_hashes` already cover the salt and media. Drop those."
             )
-        self._prompts.check_length(len(hashes) * asked.block_size)
+        self._prompts.check_length(len(hashes) // HASH_BYTES * asked.block_size)
         learnt = {t.index.learnt_shape.block_size for t in model.targets if t.index.learnt_shape}
         if learnt and asked.block_size not in learnt:
             raise BadInput(
                 "bad_block_size",
                 f"No worker has blocks of {asked.block_size} tokens. Hash with {sorted(learnt)}.",
             )
-        return Prompt.from_local_hashes(checked_hashes(hashes), asked.block_size)
+        return Prompt.from_local_hashes(hashes, asked.block_size)
 
 
 def _apply_options(asked: RouteQuestion, question: Question) -> None:

@@ -1,7 +1,7 @@
 """vLLM's and SGLang's batches, in their array and map forms."""
 
 import math
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -18,26 +18,6 @@ DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 class BadBatch(ValueError):
     """The payload is no batch at all. One bad event inside a batch is only skipped."""
-
-
-class BatchTooLarge(Exception):
-    """Its message is the limit that the batch is past."""
-
-
-class BatchLimits(NamedTuple):
-    events: int
-    """A run of events that differ only in their hashes counts as one."""
-    blocks: int
-    other_bytes: int
-    """All but the hashes and the tokens."""
-
-    def check(self, envelope: bytes, events: list[RawEvent]) -> None:
-        if len(events) > self.events:
-            raise BatchTooLarge(f"{self.events} events")
-        if sum(len(raw.hashes or b"") for raw in events) > self.blocks * HASH_BYTES:
-            raise BatchTooLarge(f"{self.blocks} blocks")
-        if len(envelope) + sum(len(raw.fields) for raw in events) > self.other_bytes:
-            raise BatchTooLarge(f"{self.other_bytes} bytes besides its hashes and tokens")
 
 
 class _BatchEnvelope(Struct, array_like=True, gc=False):
@@ -110,38 +90,40 @@ _STORED, _CLEARED = (_StoredMap, _StoredArray), (_ClearedMap, _ClearedArray)
 _ARRAY_MARKERS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 
 
-def decode_batch(payload: bytes, limits: BatchLimits | None = None) -> Batch:
+def decode_batch(payload: bytes) -> Batch:
     try:
         rest, raw_events = split_batch(payload)
-        if limits:
-            limits.check(rest, raw_events)
         envelope = _envelopes.decode(rest)
     except (ValueError, *DECODE_ERRORS) as error:
         raise BadBatch(f"The MessagePack batch cannot be read: {error}.") from None
     stamp = envelope.timestamp
     sent_at = stamp if type(stamp) in (float, int) and 0 < stamp < math.inf else None
-    return Batch([_decode_event(raw) for raw in raw_events], envelope.rank, sent_at)
+    return Batch([decode_event(raw) for raw in raw_events], envelope.rank, sent_at)
 
 
-def decode_json_batch(payload: bytes, limits: BatchLimits | None = None) -> Batch:
+def decode_json_batch(payload: bytes) -> Batch:
     try:
         parts = msgspec.json.decode(payload)
     except DECODE_ERRORS as error:
         raise BadBatch(f"The JSON batch cannot be read: {error}.") from None
+    parts[1] = [as_msgpack(event) for event in json_parts(parts)[1]]
+    return decode_batch(bytes(as_msgpack(parts)))
+
+
+def json_parts(parts: object) -> list[Any]:
     if not isinstance(parts, list) or len(parts) < 2 or not isinstance(parts[1], list):
         raise BadBatch("A batch is an array: [timestamp, events, rank].")
-    parts[1] = [_as_msgpack(event) for event in parts[1]]
-    return decode_batch(bytes(_as_msgpack(parts)), limits)
+    return parts
 
 
-def _as_msgpack(value: object) -> Raw:
+def as_msgpack(value: object) -> Raw:
     try:
         return Raw(msgspec.msgpack.encode(value))
     except (OverflowError, RecursionError):  # nil stands in, and is then malformed
         return Raw(b"\xc0")
 
 
-def _decode_event(raw: RawEvent) -> Event:
+def decode_event(raw: RawEvent) -> Event:
     try:
         wire = (_arrays if raw.fields[0] in _ARRAY_MARKERS else _maps).decode(raw.fields)
         if isinstance(wire, _CLEARED):

@@ -1,11 +1,13 @@
 """One rank's place in its engine's numbered batches, and what follows when that place is lost."""
 
+import asyncio
 import time
 from collections import Counter, deque
 
 from indexer.blocks.index import Index
 from indexer.blocks.rank import EngineTraits, RankIndex
 from indexer.events.model import Batch, Outcome, Skipped
+from indexer.events.slices import in_slices
 
 REPEAT = Outcome(0, 0)
 UNREADABLE = Batch([Skipped("malformed_batch")])
@@ -32,6 +34,9 @@ class Stream:
         self.restarted_at = -1.0
         # Each past epoch is kept with the number that it had reached, and when it ended.
         self._past_epochs: deque[tuple[str, int, float]] = deque(maxlen=_PAST_EPOCHS)
+        self._turn = asyncio.Lock()
+        self._is_whole = asyncio.Event()
+        self._is_whole.set()
 
     @property
     def next_seq(self) -> int:
@@ -90,6 +95,51 @@ class Stream:
         if seq is not None and seq < self.next_seq:
             return self.note_repeat()
         return self.apply(batch, seq, now)
+
+    async def push_in_slices(self, batch: Batch, seq: int | None, epoch: str | None) -> Outcome:
+        """Like `push`, but the event loop runs between slices. Batches take turns, in order."""
+        async with self._turn:
+            if self.has_applied(seq, epoch, time.monotonic()):
+                return self.note_repeat()
+            return await self.apply_in_slices(batch, seq, epoch)
+
+    async def apply_in_slices(self, batch: Batch, seq: int | None, epoch: str | None) -> Outcome:
+        """Like `apply_pushed`. The caller must let only one batch in at a time."""
+        if not self._is_open():
+            return Outcome(0, 0)
+        slices = in_slices(batch.events)
+        first = Batch(next(slices), batch.rank, batch.sent_at)
+        outcome = self.apply_pushed(first, seq, epoch, time.monotonic())
+        if outcome is REPEAT:
+            return outcome
+        applied, skipped = outcome
+        restarts = self.faults["restart"]
+        cancelled = None
+        self._is_whole.clear()
+        try:
+            for events in slices:
+                try:
+                    await asyncio.sleep(0)
+                except asyncio.CancelledError as error:
+                    cancelled = error  # The batch has its number, so a retry would not finish it.
+                if not self._is_open() or self.faults["restart"] != restarts:
+                    break
+                outcome = self._index.apply(self.rank, events, time.monotonic())
+                applied += outcome.applied
+                skipped += outcome.skipped
+        finally:
+            self._is_whole.set()
+        if cancelled:
+            raise cancelled
+        return Outcome(applied, skipped)
+
+    async def between_batches(self) -> None:
+        """Wait until no batch is half applied. A snapshot of one would lack the rest for good."""
+        while not self._is_whole.is_set():
+            await self._is_whole.wait()
+
+    def _is_open(self) -> bool:
+        return self._index.ranks.get(self.rank.id) is self.rank
 
     def lose(self, what: str, now: float) -> None:
         """Drop the index at a gap, since any block may have been removed in what was missed."""

@@ -1,12 +1,15 @@
 """A request as the index sees it."""
 
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import pairwise, repeat
 from typing import NamedTuple
 
 from indexer.events.model import Shape
 from indexer.kernel import block_keys, chain_keys
-from indexer.kernel.packed import TOKEN_BYTES
-from indexer.keys.identity import media_hash, pack_media, read_salt, seed_of
+from indexer.kernel.packed import TOKEN_BYTES, pack_hashes
+from indexer.keys.identity import media_hash, read_salt, seed_of
 
 
 class Media(NamedTuple):
@@ -78,10 +81,24 @@ class Prompt:
         return keys
 
     def _media_by_block(self, block_size: int) -> dict[int, bytes]:
-        by_block = {} if self.salt.as_media is None else {0: [self.salt.as_media]}
+        """Blocks between two items' edges share one value, since an item may cover a million."""
+        changes: defaultdict[int, Counter[int]] = defaultdict(Counter)
+        if self.salt.as_media is not None:
+            changes[0][self.salt.as_media] += 1
+            changes[1][self.salt.as_media] -= 1
         for item in self.media:
-            digest = media_hash(item.id, self.lora_name)
-            end = min(item.offset + item.length, self.length)
-            for block in range(max(0, item.offset) // block_size, -(-end // block_size)):
-                by_block.setdefault(block, []).append(digest)
-        return pack_media(by_block)
+            first = max(0, item.offset) // block_size
+            stop = -(-min(item.offset + item.length, self.length) // block_size)
+            if first < stop:
+                digest = media_hash(item.id, self.lora_name)
+                changes[first][digest] += 1
+                changes[stop][digest] -= 1
+        by_block: dict[int, bytes] = {}
+        present: list[int] = []
+        for first, stop in pairwise(sorted(changes)):
+            for digest, change in changes[first].items():
+                at = bisect_left(present, digest)
+                present[at : at + max(0, -change)] = [digest] * change
+            if present:
+                by_block.update(zip(range(first, stop), repeat(pack_hashes(present))))
+        return by_block

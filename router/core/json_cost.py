@@ -50,7 +50,7 @@ async def parsed_bytes(
     work = len(utf8)
     values = 0
     is_wide = False
-    async for piece, bare in _slices(utf8):
+    async for piece, bare in blanked_slices(utf8):
         work += _extra_work(piece, bare)
         values += _count_values(bare)
         if work > max_work or values > max_values:
@@ -80,7 +80,7 @@ async def field_spans(utf8: bytes) -> list[FieldSpan]:
         raise BadInput("bad_json", "The body must be a JSON object.")
     marks: list[int] = []
     depth = offset = 0
-    async for piece, bare in _slices(utf8):
+    async for piece, bare in blanked_slices(utf8):
         found, depth = _top_level_marks(bare, depth)
         marks += [offset + at for at in found]
         offset += len(piece)
@@ -97,7 +97,7 @@ async def field_spans(utf8: bytes) -> list[FieldSpan]:
     ]
 
 
-async def _slices(utf8: bytes) -> AsyncIterator[tuple[bytes, bytes]]:
+async def blanked_slices(utf8: bytes) -> AsyncIterator[tuple[bytes, bytes]]:
     """Yield each slice, and a copy of it with zero bytes in place of the contents of strings."""
     in_string = is_escaped = False
     for start in range(0, len(utf8), _SLICE_BYTES):

@@ -98,7 +98,7 @@ class BodyParser:
         token_fields = (b"prompt",) if api is COMPLETIONS else ()
         body = await decode_body(utf8, *token_fields, charge=charge)
         check_forwarded(self._tenants, api.name, body.fields)
-        check_media(self._tenants, utf8, None if body.is_skimmed else body.fields)
+        await check_media(self._tenants, utf8, None if body.is_skimmed else body.fields)
         if salt := salt_for(self._tenants, tenant, body.fields.get("cache_salt")):
             charge.add(len(utf8))
             utf8 = await with_salt(utf8, salt, replaces="cache_salt" in body.fields)

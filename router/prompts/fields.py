@@ -8,19 +8,18 @@ import msgspec
 
 from indexer.events.decode import DECODE_ERRORS
 from indexer.kernel import cut_tokens
+from indexer.kernel.packed import pack_hashes
 from router.core.errors import BadInput
 from router.core.json_cost import (
     FieldSpan,
     field_spans,
     parsed_bytes,
-    require_affordable,
     too_complex,
 )
 from router.core.memory import MemoryCharge
 from router.prompts.text import Json
 
 _MAX_VALUES = 80_000  # Each may be a message or a part, which Python then walks several times.
-_MAX_HASHES_BYTES = 8 << 20
 _CUT_AT_ONCE_BYTES = 8 << 20
 _MAX_CUT_TOKENS = 8 << 20
 _SLICE_BYTES = 512 << 10
@@ -45,6 +44,8 @@ class DecodedBody(NamedTuple):
     """True where the body was too costly to read, so its first bytes stand in for its prompt."""
     memory_bytes: int = 0
     """The most that `fields` take."""
+    hashes: bytes | None = None
+    """The packed `block_hashes` of a skimmed body. Its field is then an empty list."""
 
 
 def bad_json(error: Exception) -> BadInput:
@@ -66,7 +67,9 @@ async def decode_body(
     if charge:
         charge.add(_SKIM_MEMORY_BYTES if size is None else size + len(body))
     if size is None:
-        return DecodedBody(await _skim(body), len(utf8), tokens, False, True, _SKIM_MEMORY_BYTES)
+        body, hashes = await without_hashes(body, charge)
+        fields = await _skim(body)
+        return DecodedBody(fields, len(utf8), tokens, False, True, _SKIM_MEMORY_BYTES, hashes)
     fields, is_plain_json = _decode(body)
     if not isinstance(fields, dict):
         raise BadInput("bad_json", "The body must be a JSON object.")
@@ -148,26 +151,48 @@ async def _spans_by_name(utf8: bytes) -> dict[str, FieldSpan]:
     return {str(_decode(utf8[span.start : span.colon])[0]): span for span in spans}
 
 
-async def _read_hashes(text: bytes) -> list[int] | None:
-    await require_affordable(text)
-    try:
-        hashes: list[int] | None = msgspec.json.decode(text, type=list[int] | None)
-    except DECODE_ERRORS as error:
-        raise bad_json(error) from None
-    await asyncio.sleep(0)
-    return hashes
+def checked_hashes(hashes: list[int]) -> bytes:
+    if hashes and not -(2**63) <= min(hashes) <= max(hashes) < 2**64:
+        raise BadInput("bad_field", "Each of `block_hashes` must fit in 64 bits.")
+    return pack_hashes(hashes)
+
+
+async def without_hashes(utf8: bytes, charge: MemoryCharge | None) -> tuple[bytes, bytes | None]:
+    """Return the body with an empty list in place of a long `block_hashes`, and those, packed."""
+    is_long = len(utf8) > _SKIMMED_BYTES // 2
+    span = (await _spans_by_name(utf8)).get("block_hashes") if is_long else None
+    if span is None or span.end - span.colon <= _SKIMMED_BYTES // 2:
+        return utf8, None
+    pieces: list[bytes] = []
+    start = span.colon + 1
+    while start <= span.end:
+        end = utf8.find(b",", start + _SKIMMED_BYTES, span.end)
+        end = span.end if end < 0 else end
+        if end - start > _SLICE_BYTES:
+            return utf8, None
+        text = (b"[" if pieces else b"") + utf8[start:end] + (b"]" if end < span.end else b"")
+        try:
+            piece = checked_hashes(msgspec.json.decode(text, type=list[int]))
+        except (BadInput, *DECODE_ERRORS):
+            piece = b""
+        if not piece:  # The caller's own reading names the fault.
+            return utf8, None
+        if charge:
+            charge.add(3 * len(piece))  # The pieces, their join, and the keys.
+        pieces.append(piece)
+        start = end + 1
+        await asyncio.sleep(0)
+    view = memoryview(utf8)
+    return b"".join([view[: span.colon], b":[]", view[span.end :]]), b"".join(pieces)
 
 
 async def _skim(body: bytes) -> Json:
-    """Read only the smallest fields, and any hashes. The engine will judge the rest."""
+    """Read only the smallest fields. The engine will judge the rest."""
     spans = await _spans_by_name(body)
     fields: Json = {}
     room = _SKIMMED_BYTES
     for name, span in sorted(spans.items(), key=lambda item: item[1].end - item[1].colon):
         if name in _PROMPT_FIELDS:
-            continue
-        if name == "block_hashes" and span.end - span.colon <= _MAX_HASHES_BYTES:
-            fields[name] = await _read_hashes(body[span.colon + 1 : span.end])
             continue
         room -= span.end - span.colon
         if room >= 0:

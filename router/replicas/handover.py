@@ -21,6 +21,7 @@ async def offer(link: Link, worker: Worker, to: str, send: Callable[[Message], N
         return
     offered = Offered(to, worker.id, worker.identity, {})
     for rank, stream in list(worker.streams.by_rank.items()):
+        await stream.between_batches()
         if worker.log_positions[rank] and not worker.removed:
             name = offered.names[rank] = secrets.token_hex(8)
             if stream.lost:

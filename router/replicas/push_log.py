@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
-from indexer.events.model import Event
 from router.replicas.link import EVEN_WHEN_FULL, Link
 
 _KEPT_BATCHES = 10_000
@@ -45,7 +44,8 @@ class LoggedBatch(Struct):
     epoch: str | None
     previous: int
     """The stamp of this rank's batch before, by which a reader sees that it has missed some."""
-    events: list[Event]
+    events: list[Raw]
+    """Each is an encoded `Event`, so that a large batch can be read and written in slices."""
 
 
 class LogPage(NamedTuple):

@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from indexer.events.decode import DECODE_ERRORS
-from indexer.events.model import Batch, Outcome
-from indexer.ingest.keyed import as_keys, lacks_known_keys
+from indexer.events.model import Batch, Event, Outcome
+from indexer.ingest.keyed import as_keys_in_slices, lacks_known_keys
 from indexer.ingest.snapshot import BadSnapshot
 from indexer.ingest.stream import Stream, TooManyRanks
 from router.fleet.worker import Worker
@@ -29,6 +29,8 @@ _REMEMBERED_STAMPS = 64
 _OFFER_SECONDS = 0.5
 _LEFT_UNREAD = "pushed batches left Redis before this replica read them"
 _logged_batches = msgspec.msgpack.Decoder(LoggedBatch)
+_logged_events = msgspec.msgpack.Decoder(list[Event])
+_EVENTS_PER_SLICE = 4096
 
 
 @dataclass(slots=True)
@@ -95,7 +97,9 @@ class SharedPushes:
                 entry = LoggedBatch(rank, None, None, worker.log_positions[rank], [])
                 if not (is_repeat := stream.has_applied(seq, epoch, time.monotonic())):
                     entry.seq, entry.epoch = seq, epoch
-                    entry.events = as_keys(batch.events, stream.rank)
+                    entry.events = await _encoded(batch, worker, stream)
+                    if worker.removed:
+                        break
                 stamp = max(clock, cursor.stamp + 1, entry.previous + 1)
                 # Keys need their parents, so the append fails unless we have seen all before it.
                 later = await self._log.append(worker.identity, entry, stamp, after=cursor.stamp)
@@ -106,7 +110,7 @@ class SharedPushes:
                     cursor.applied.append(stamp)
                     if is_repeat:
                         return stream.note_repeat()
-                    return stream.apply_pushed(batch, seq, epoch, time.monotonic())
+                    return await stream.apply_in_slices(batch, seq, epoch)
         raise StoreDown("the worker was changed, or other replicas kept appending first")
 
     def read_through(self, worker: Worker) -> int:
@@ -215,9 +219,10 @@ class SharedPushes:
                 head = max([head, *last_by_rank.values()])
                 cursor.has_reached_end = page.is_last
             for stamp, payload in page.entries:
+                logged = await _decoded(payload)
                 cursor.stamp = stamp
                 if not worker.removed:
-                    self._apply(worker, cursor, payload)
+                    await self._apply(worker, cursor, logged)
                 await asyncio.sleep(0)
             if not page.entries and cursor.stamp < head:
                 cursor.stamp = head
@@ -229,12 +234,16 @@ class SharedPushes:
                 with suppress(TooManyRanks):
                     cursor.lose([worker.streams.get(rank)], _LEFT_UNREAD)
 
-    def _apply(self, worker: Worker, cursor: _Cursor, payload: bytes) -> None:
+    async def _apply(
+        self, worker: Worker, cursor: _Cursor, logged: tuple[LoggedBatch, list[Event]] | None
+    ) -> None:
         now = time.monotonic()
-        try:
-            entry = _logged_batches.decode(payload)
-            stream = worker.streams.get(entry.rank)
-        except (TooManyRanks, *DECODE_ERRORS):
+        stream = None
+        if logged:
+            entry, events = logged
+            with suppress(TooManyRanks):
+                stream = worker.streams.get(entry.rank)
+        if stream is None:
             for each in worker.streams.by_rank.values():
                 each.lose("a batch in Redis could not be used", now)
             return
@@ -251,10 +260,35 @@ class SharedPushes:
             cursor.lose([stream], _LEFT_UNREAD)
             if entry.seq is not None:
                 stream.last_seq = None
-        elif lacks_known_keys(entry.events, stream.rank):
+        elif lacks_known_keys(events, stream.rank):
             stream.note_gap("blocks were pushed to a replica that lacked their parent", now)
         if not cursor.applied and position:
             cursor.applied.append(position)  # it came from a snapshot
         cursor.applied.append(cursor.stamp)
         worker.log_positions[entry.rank] = cursor.stamp
-        stream.apply_pushed(Batch(entry.events), entry.seq, entry.epoch, now)
+        await stream.apply_in_slices(Batch(events), entry.seq, entry.epoch)
+
+
+async def _encoded(batch: Batch, worker: Worker, stream: Stream) -> list[msgspec.Raw]:
+    events: list[msgspec.Raw] = []
+    for part in as_keys_in_slices(batch.events, stream.rank):
+        if events or not part:
+            await asyncio.sleep(0)
+        if worker.removed:
+            break
+        events += [msgspec.Raw(msgspec.msgpack.encode(event)) for event in part]
+    return events
+
+
+async def _decoded(payload: bytes) -> tuple[LoggedBatch, list[Event]] | None:
+    events: list[Event] = []
+    try:
+        entry = _logged_batches.decode(payload)
+        for start in range(0, len(entry.events), _EVENTS_PER_SLICE):
+            if start:
+                await asyncio.sleep(0)
+            part = entry.events[start : start + _EVENTS_PER_SLICE]
+            events += _logged_events.decode(msgspec.msgpack.encode(part))
+    except DECODE_ERRORS:
+        return None
+    return entry, events

@@ -173,7 +173,7 @@ class Service:
         try:
             if self.replica:
                 return await self.replica.push(worker, batch, seq, epoch)
-            return worker.streams.get(batch.rank or 0).push(batch, seq, epoch, time.monotonic())
+            return await worker.streams.get(batch.rank or 0).push_in_slices(batch, seq, epoch)
         except TooManyRanks as error:
             raise BadInput("too_many_ranks", str(error)) from None
 

@@ -185,7 +185,9 @@ class Snapshots:
             is_saved = self._saved[store].get(name) == _mark(worker, rank)
             if is_saved or not (stream.rank.revision or name in names):
                 continue
-            if not await store.may_write_snapshots() or rank not in worker.streams.by_rank:
+            may_write = await store.may_write_snapshots()
+            await stream.between_batches()
+            if not may_write or rank not in worker.streams.by_rank:
                 return False
             mark = _mark(worker, rank)
             chunks = capture(stream, worker.gauges.started_at, worker.log_positions[rank])

@@ -1,5 +1,6 @@
 """Keeps each request and each question inside its tenant's cache namespace."""
 
+import asyncio
 import re
 from collections.abc import Container, Mapping
 
@@ -11,6 +12,8 @@ from router.tenants.tenant import Tenant
 # These make vLLM fetch cached data by its address, whatever salt it was stored under.
 _TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
 _UUID_NAME = re.compile(rb'"(?:u|\\u0075){2}(?:i|\\u0069)(?:d|\\u0064)"')
+_LONGEST_UUID_NAME_BYTES = 26
+_SLICE_BYTES = 1 << 20
 _MEDIA_WORD = re.compile("image|audio|video")
 _WHILE_ISOLATED = "while any tenant has a `cache_salt`"
 
@@ -39,13 +42,23 @@ def check_forwarded(tenants: TenantDirectory, api: str, fields: Mapping[str, obj
         )
 
 
-def check_media(tenants: TenantDirectory, utf8: bytes, fields: object | None) -> None:
+async def check_media(tenants: TenantDirectory, utf8: bytes, fields: object | None) -> None:
     """vLLM finds an image by its `uuid`, whoever sent it. `fields` is None for a skimmed body."""
-    may_name_one = tenants.has_isolated and (b'"uuid"' in utf8 or b"\\u00" in utf8)
-    if may_name_one and _UUID_NAME.search(utf8) and (fields is None or _has_media_uuid(fields)):
+    may_name_one = tenants.has_isolated and await _spells_uuid(utf8)
+    if may_name_one and (fields is None or _has_media_uuid(fields)):
         raise Forbidden(
             "not_isolated", f"A media item's `uuid` is refused {_WHILE_ISOLATED}. Drop it."
         )
+
+
+async def _spells_uuid(utf8: bytes) -> bool:
+    for start in range(0, len(utf8), _SLICE_BYTES):
+        if start:
+            await asyncio.sleep(0)
+        piece = utf8[start : start + _SLICE_BYTES + _LONGEST_UUID_NAME_BYTES]
+        if (b'"uuid"' in piece or b"\\u00" in piece) and _UUID_NAME.search(piece):
+            return True
+    return False
 
 
 def _has_media_uuid(fields: object) -> bool:

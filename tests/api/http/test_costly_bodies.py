@@ -18,8 +18,10 @@ def refusal(reply):
 async def test_a_route_that_needs_the_whole_body_refuses_it(router):
     await router.add("a")
     body = b'{"model":"m","block_hashes":%b}' % COUNTLESS
-    for path in ("/v1/route", "/v1/overlap", "/v1/workers", "/v1/prefixes", "/v1/workers/a/events"):
+    for path in ("/v1/route", "/v1/overlap", "/v1/workers", "/v1/prefixes"):
         assert refusal(await router.post(path, body)) == (413, "body_too_complex"), path
+    reply = await router.post("/v1/workers/a/events", b"[0,%b]" % COUNTLESS)
+    assert refusal(reply) == (413, "body_too_complex")
     for path in ("/register", "/unregister", "/query", "/query_by_hash"):
         reply = await router.post(path, body, {"content-type": "application/json"})
         assert (reply.status, "too long to read" in reply.json["error"]) == (413, True), path
@@ -49,6 +51,18 @@ async def test_long_lists_of_tokens_and_hashes_are_still_read_exactly(router):
     assert (await router.ok("POST", "/v1/route", question))["prompt_tokens"] == 3_200_000
 
 
+async def test_a_million_token_prompt_may_come_as_hashes_or_as_a_prefix(router):
+    await router.add("a", block_size=1)
+    question = {"model": "m", "model_name": "m", "block_size": 1}
+    question["block_hashes"] = list(range(2**63, 2**63 + 10**6))
+    body = msgspec.json.encode(question)
+    assert (await router.ok("POST", "/v1/route", body))["prompt_tokens"] == 10**6
+    reply = await router.post("/query_by_hash", body, {"content-type": "application/json"})
+    assert reply.status == 200
+    prefix = {"id": "p", "model": "m", "token_ids": [70_000] * 10**6}
+    assert (await router.post("/v1/prefixes", msgspec.json.encode(prefix))).status == 201
+
+
 async def test_a_body_of_many_prompts_is_forwarded_whole(start_router, start_worker):
     worker = await start_worker(routes={COMPLETIONS: open_stream, CHAT: open_stream})
     router = await start_router(worker)
@@ -60,13 +74,12 @@ async def test_a_body_of_many_prompts_is_forwarded_whole(start_router, start_wor
 @pytest.mark.parametrize(
     ("events", "limit"),
     [
-        ([None] * 9000, "8192 events"),
-        ([["BlockRemoved", [1] * 300_000]], "262144 blocks"),
-        ([["Other", None, "a" * (3 << 20)]], "besides its hashes"),
+        ([None] * 90_000, "events"),
+        ([["Other", None, [[]] * (2 << 20)]], "Besides its hashes"),
     ],
-    ids=["events", "blocks", "other bytes"],
+    ids=["events", "other values"],
 )
-async def test_a_batch_that_is_too_large_is_refused_whole(router, events, limit):
+async def test_a_batch_that_no_engine_could_send_is_refused_whole(router, events, limit):
     await router.add("a")
     first = msgspec.msgpack.decode(batch(stored([1], range(16))))[1]
     reply = await router.post("/v1/workers/a/events", msgspec.msgpack.encode([0, first + events]))

@@ -1,4 +1,4 @@
-"""One rank's index as bytes. docs/index.md describes the format; every release must read it."""
+"""One rank's index as bytes, in the format of docs/cache-index.md. Every release must read it."""
 
 import struct
 import time

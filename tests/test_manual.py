@@ -25,6 +25,12 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+async def run_curl(example, router):
+    script = example.replace("curl", f"{need('curl')} --noproxy '*'")
+    script = re.sub(r"(http://)?127\.0\.0\.1:8080", router.url, script)
+    return await asyncio.to_thread(subprocess.check_output, ["sh", "-ec", script], text=True)
+
+
 async def test_the_readmes_commands_put_a_router_in_front_of_engines(start_process, start_worker):
     (example,) = [block for block in blocks("README.md", "sh") if "serve" in block]
     for port in (8000, 8001):
@@ -39,12 +45,18 @@ async def test_the_readmes_commands_put_a_router_in_front_of_engines(start_proce
 
 async def test_the_gateway_example_gives_the_answer_shown(router):
     page = "docs/getting-started.md"
-    (example,) = [block for block in blocks(page, "sh") if block.startswith("curl")]
-    script = example.replace("curl", f"{need('curl')} --noproxy '*'").replace(
-        "127.0.0.1:8080", router.url
-    )
-    output = await asyncio.to_thread(subprocess.check_output, ["sh", "-ec", script], text=True)
-    assert output.endswith(blocks(page, "json")[0].strip())
+    (example,) = [block for block in blocks(page, "sh") if "/v1/route" in block]
+    assert (await run_curl(example, router)).endswith(blocks(page, "json")[0].strip())
+
+
+async def test_the_first_chat_gets_the_headers_shown(start_process, start_worker):
+    page = "docs/getting-started.md"
+    router = await start_process("--worker", (await start_worker()).url)
+    (example,) = [block for block in blocks(page, "sh") if "/v1/chat/completions" in block]
+    output = await run_curl(example, router)
+    shown = re.findall(r"^\| `(x-kvrouter-[\w-]+)`", (ROOT / page).read_text(), re.M)
+    assert output.startswith("HTTP/1.1 200")
+    assert re.findall(r"^(x-kvrouter-[\w-]+):", output, re.M) == shown
 
 
 @pytest.mark.parametrize("page", ["docs/settings.md", "docs/engines.md"])

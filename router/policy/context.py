@@ -50,6 +50,11 @@ class RoutingContext:
     is_cached: bool = False
     """Whether some candidate holds all of the prompt, so that asking adds no load."""
 
+    @property
+    def tokens(self) -> int:
+        """Of all its prompts."""
+        return self.prompt.length + self.batch.tokens
+
     def reach(self, target: Target) -> tuple[int, float]:
         """The tokens it need not compute, and their loading time in tokens' worth of compute."""
         match = self.matches.get(target.index.id, NO_MATCH)

@@ -111,7 +111,7 @@ class Gate:
 
     def admits(self, decision: Decision, waited: float) -> bool:
         leg = decision.prefill or decision
-        uncached = leg.context.prompt.length + leg.context.batch.tokens - leg.overlap_tokens
+        uncached = leg.context.tokens - leg.overlap_tokens
         return self.is_free(leg.target) and self.is_open(leg.target, uncached, leg.seconds, waited)
 
 
@@ -194,7 +194,7 @@ class AdmissionPass:
     def _is_worth_waiting_for(self, leg: Decision) -> bool:
         """The policy's choice stands if it has room and is only busy. It is then kept for this."""
         target = leg.target
-        if not self._gate.has_room(target, leg.context.prompt.length - leg.overlap_tokens):
+        if not self._gate.has_room(target, leg.context.tokens - leg.overlap_tokens):
             return False
         self._waiting_seconds[target] = self._waiting_seconds.get(target, 0.0) + leg.seconds
         self._free.discard(target)
@@ -210,6 +210,6 @@ class AdmissionPass:
         except RouterError as error:
             return error
         context = decision.context
-        held.uncached_tokens = context.prompt.length - context.best_tokens
+        held.uncached_tokens = context.tokens - context.best_tokens
         held.seconds = least_prefill_seconds(context)
         return decision

@@ -28,7 +28,7 @@ def is_backed_up(decision: Decision, now: float) -> bool:
         return True
     # Tokens in flight only estimate the memory in use. The estimate is believed unless the worker
     # is known to have started every request that it has.
-    uncached = leg.context.prompt.length - leg.overlap_tokens
+    uncached = leg.context.tokens - leg.overlap_tokens
     return load.unstarted > 0 and load.distinct_tokens + uncached > load.capacity_tokens
 
 

@@ -83,7 +83,7 @@ class HoldingQueue:
             held_at=now,
             first_held_at=first_held_at,
             name=name,
-            uncached_tokens=context.prompt.length - context.best_tokens,
+            uncached_tokens=context.tokens - context.best_tokens,
             seconds=seconds,
             warming_key=warming_key(decision),
         )

@@ -14,12 +14,13 @@ _WARM_SECONDS = 0.2
 
 def least_prefill_seconds(context: RoutingContext) -> float:
     """The prefill on the worker that caches most of the prompt, in any tier."""
-    return prefill_work(context.best_tokens, context.prompt.length) * context.traffic.pace.prefill
+    work = prefill_work(context.best_tokens, context.prompt.length) + context.batch.work
+    return work * context.traffic.pace.prefill
 
 
 def is_warm(context: RoutingContext) -> bool:
     return (
-        context.best_tokens >= _WARM_SHARE * context.prompt.length
+        context.best_tokens >= _WARM_SHARE * context.tokens
         or least_prefill_seconds(context) <= _WARM_SECONDS
     )
 

@@ -6,6 +6,7 @@ from indexer.kernel.packed import pack_tokens
 from indexer.keys.prompt import Prompt
 from router.fleet.probe import Facts
 from router.fleet.spec import WorkerSpec
+from router.policy.context import ExtraPrompts
 from router.policy.decision import Question
 from router.scheduling.pressure import pressures
 from router.scheduling.submission import Submission
@@ -63,6 +64,16 @@ def test_warm_and_short_requests_pass_a_backed_up_worker_and_the_queue():
     fleet.arrive("warm", fleet.session + fleet.fresh(COLD))
     fleet.arrive("short", 1000)
     assert list(fleet.sent) == ["first", "warm", "short"]
+
+
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_a_batch_is_cold_whatever_its_first_prompt(is_cached):
+    fleet = Agents()
+    fleet.store("a", fleet.session)
+    fleet.decode(60_000)
+    fleet.arrive("batch", fleet.session if is_cached else 100, batch=ExtraPrompts(40, 40_000))
+    fleet.run(1)
+    assert not fleet.sent
 
 
 def test_a_request_in_the_cpu_tier_is_warm():

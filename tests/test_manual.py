@@ -81,3 +81,23 @@ def test_every_link_and_source_path_leads_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
     for path in re.findall(r"`((?:api|router|indexer|tests)/[\w/.]+)`", text):
         assert (ROOT / path).exists(), path
+
+
+def code_spans(*pages):
+    text = "".join(page.read_text() for page in pages)
+    return set(re.findall(r"`(?:kvrouter_)?(\w+)[`{]", text))
+
+
+def test_every_problem_is_explained():
+    files = [*(ROOT / "api").rglob("*.py"), *(ROOT / "router").rglob("*.py")]
+    source = "".join(file.read_text() for file in files)
+    codes = set(re.findall(r'(?:\bProblem\(\s*|ProblemView\(code=|notices\[)"(\w+)"', source))
+    assert {"no_workers", "stalled", "tokens_differ", "warming_failed"} <= codes
+    assert codes - code_spans(ROOT / "docs/operations.md") == set()
+
+
+async def test_every_metric_is_named(router):
+    page = (await router.get("/metrics")).body.decode()
+    names = set(re.findall(r"^# TYPE kvrouter_(\w+)", page, re.M))
+    assert {"blocks", "requests_total"} <= names
+    assert names - code_spans(*PAGES) == set()

@@ -124,7 +124,7 @@ class Application(FastAPI):
             record.on_refused(error)
             status = await send_error(send, error, record.id, scope["path"])
         except ClientLeft:
-            status = CLIENT_LEFT
+            status = 200 if record.is_answered else CLIENT_LEFT
         except asyncio.CancelledError:  # The drain is over, and this task ends here.
             stopping = Unavailable("shutting_down", "The router is stopping. Send this again.")
             status = await _give_up(send, stopping, record, scope["path"])

@@ -19,7 +19,6 @@ _LB_METADATA = "envoy.lb"
 _SUBSET_METADATA = "envoy.lb.subset_hint"
 _PIECE_BYTES = 62_000  # Some gateways refuse a piece of 64 KB.
 _SLOWEST_BYTES_A_SECOND = 1024
-_LAST_EVENT = b"data: [DONE]\n\n"
 
 
 class UnsupportedGateway(RouterError):
@@ -221,8 +220,7 @@ class GatewayStream:
             is_last = message.response_body.end_of_stream
             if chunk:
                 on_chunk(chunk)
-            # OpenAI's clients leave as soon as they have read this, before the reply's own end.
-            if is_last or chunk.endswith(_LAST_EVENT):
+            if is_last:
                 self._end_reply(on_end)
             if self._reply_mode == pb.FULL_DUPLEX_STREAMED:
                 await self._return_body("response_body", chunk, is_last=is_last)

@@ -142,6 +142,21 @@ async def test_a_stream_is_relayed_as_it_comes(router, worker):
     assert await router.active() == 0
 
 
+async def test_a_client_that_leaves_at_the_last_event_was_served(router, worker):
+    async def slow_to_end(request):
+        response = await open_stream(request)
+        await response.write(b'data: {"usage":{"prompt_tokens":1}}\n\ndata: [DONE]\n\n')
+        await hang(request)
+
+    worker.routes[CHAT] = slow_to_end
+    async with router.http.post(CHAT, json=HELLO | {"stream": True}) as response:
+        await response.content.readuntil(b"[DONE]")
+    await router.until(lambda: router.metric("requests_total", route="chat"), 1)
+    assert await router.metric("requests_total", route="chat", status="200") == 1
+    assert await router.metric("replies_total") == 1
+    assert await router.active() == 0
+
+
 async def test_a_cut_stream_does_not_look_complete_and_is_not_retried(start_router, start_worker):
     async def die_midway(request):
         await open_stream(request)

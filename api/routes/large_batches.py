@@ -1,6 +1,7 @@
 """Decodes a large pushed batch in slices, and refuses only what no engine could send."""
 
 import asyncio
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -26,16 +27,20 @@ _MAX_ENVELOPE_BYTES = 64 << 10
 _MAX_FIELDS_BYTES = 16 << 20
 _MAX_FIELDS_VALUES = 1 << 20
 _MAX_JSON_EVENT_VALUES = 1 << 23
+_MAX_LIST_ITEMS = 1 << 23
+_ARRAY_32 = 0xDD
 _EVENTS_PER_SLICE = 2048
+_BYTES_PER_SLICE = 1 << 20
 _FIELDS_BYTES_PER_SLICE = 256 << 10
 _BYTES_PER_EVENT = 256
 _BYTES_PER_VALUE = 40
 _ONE_BYTE_NUMBERS = bytes(range(0x80))
-_COPIES = 2  # The packed arrays, and the message to other replicas.
+_FEW = Meta(max_length=64)
+_fields = msgspec.msgpack.Decoder(Annotated[dict[str, Raw], _FEW] | Annotated[list[Raw], _FEW])
 
 
 async def decode_large_msgpack(payload: bytes, charge: MemoryCharge) -> Batch:
-    charge.add(_COPIES * len(payload))
+    charge.add(len(payload))  # This is for the message to other replicas.
     most = _most_events(payload)
     envelope = msgspec.defstruct(
         "Envelope",
@@ -53,11 +58,7 @@ async def decode_large_msgpack(payload: bytes, charge: MemoryCharge) -> Batch:
             raise too_complex(f"A batch of its size may have {most} events.") from None
         raise BadBatch(f"The MessagePack batch cannot be read: {error}.") from None
     batch = _empty_batch([parts.timestamp, [], parts.rank])
-    events: list[Event] = []
-    for start in range(0, len(parts.events), _EVENTS_PER_SLICE):
-        await asyncio.sleep(0)
-        events += await _decode_events(parts.events[start : start + _EVENTS_PER_SLICE], charge)
-    batch.events = events
+    batch.events = await _decode_events(parts.events, charge)
     return batch
 
 
@@ -76,7 +77,6 @@ async def decode_large_json(utf8: bytes, charge: MemoryCharge) -> Batch:
         raws = [as_msgpack(item) for item in items[:count]]
         await asyncio.sleep(0)
         del items[:count]
-        await asyncio.sleep(0)
         events.extend(await _decode_events(raws, charge))
 
     try:
@@ -111,11 +111,44 @@ def _empty_batch(parts: list[Any]) -> Batch:
 
 
 async def _decode_events(raws: list[Raw], charge: MemoryCharge) -> list[Event]:
+    events: list[Event] = []
+    for part in _in_slices(raws):
+        await asyncio.sleep(0)
+        if len(part[-1]) > _MAX_LIST_ITEMS:
+            _check_lists(part[-1])
+            await asyncio.sleep(0)
+        events += await _decode_slice(part, charge)
+    return events
+
+
+def _in_slices(raws: list[Raw]) -> Iterator[list[Raw]]:
+    start = size = 0
+    for stop, raw in enumerate(raws, 1):
+        size += len(raw)
+        if size > _BYTES_PER_SLICE or stop - start == _EVENTS_PER_SLICE or stop == len(raws):
+            yield raws[start:stop]
+            start, size = stop, 0
+
+
+def _check_lists(event: Raw) -> None:
+    """A hash of one byte takes eight when packed, so a list's length is checked before that."""
+    try:
+        fields = _fields.decode(event)
+    except DECODE_ERRORS:
+        raise too_complex("One of its events is both very large and malformed.") from None
+    for raw in fields.values() if isinstance(fields, dict) else fields:
+        field = memoryview(raw)
+        if field[0] == _ARRAY_32 and int.from_bytes(field[1:5], "big") > _MAX_LIST_ITEMS:
+            raise too_complex(f"One event may have {_MAX_LIST_ITEMS} hashes, and as many tokens.")
+
+
+async def _decode_slice(raws: list[Raw], charge: MemoryCharge) -> list[Event]:
     try:
         _, split = split_batch(msgspec.msgpack.encode([0, raws]))
     except ValueError as error:
         raise BadBatch(f"The batch cannot be read: {error}.") from None
-    charge.add(_BYTES_PER_EVENT * len(split))
+    arrays = (array for raw in split for array in (raw.hashes, raw.wire_hashes, raw.tokens))
+    charge.add(_BYTES_PER_EVENT * len(split) + sum(map(len, filter(None, arrays))))
     events = []
     unpaused_bytes = 0
     for raw in split:

@@ -1,5 +1,7 @@
 """`/v1/prefixes`."""
 
+import asyncio
+
 from pydantic import BaseModel
 
 from api.http.routes import Routes
@@ -32,7 +34,9 @@ def prefix_routes(
         """Keeps a prompt warm on `copies` workers. The prompt is stored."""
         fleet.model(spec.model)
         prompts.check_length(len(spec.token_ids or ()))
+        await asyncio.sleep(0)  # Parsing, storing and reading a long prefix each take a while.
         prefix = await catalog.create(spec)
+        await asyncio.sleep(0)
         await warmer.read(prefix)
         return prefix_view(warmer, prefix)
 

@@ -2,14 +2,16 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from itertools import pairwise, repeat
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from indexer.events.model import Shape
 from indexer.kernel import block_keys, chain_keys
-from indexer.kernel.packed import TOKEN_BYTES, pack_hashes
+from indexer.kernel.packed import TOKEN_BYTES, hashes_in, pack_hashes
 from indexer.keys.identity import media_hash, read_salt, seed_of
+
+_MEDIA_BLOCKS_AT_ONCE = 4096
 
 
 class Media(NamedTuple):
@@ -75,13 +77,30 @@ class Prompt:
             if not self.tokens:  # hashes made for EAGLE do not say so
                 return self._keys.get(Shape(shape.block_size), b"")
             seed = seed_of(self.lora_name, self.salt.hash)
-            has_media = self.media or self.salt.as_media is not None
-            media = self._media_by_block(shape.block_size) if has_media else None
-            keys = self._keys[shape] = block_keys(self.tokens, *shape, seed, None, media)
+            if self.media or self.salt.as_media is not None:
+                keys = self._keys_with_media(shape, seed)
+            else:
+                keys = block_keys(self.tokens, *shape, seed, None, None)
+            self._keys[shape] = keys
         return keys
 
-    def _media_by_block(self, block_size: int) -> dict[int, bytes]:
-        """Blocks between two items' edges share one value, since an item may cover a million."""
+    def _keys_with_media(self, shape: Shape, seed: int) -> bytes:
+        step = shape.block_size * TOKEN_BYTES
+        pieces = []
+        parent = None
+        for first, stop, suffix in self._media_runs(shape.block_size):
+            # One table of a million blocks would take several times as long as these small ones.
+            for start in range(first, stop, _MEDIA_BLOCKS_AT_ONCE):
+                count = min(_MEDIA_BLOCKS_AT_ONCE, stop - start)
+                end = (start + count) * step + shape.lookahead * TOKEN_BYTES
+                media = dict.fromkeys(range(count), suffix) if suffix else None
+                if keys := block_keys(self.tokens[start * step : end], *shape, seed, parent, media):
+                    pieces.append(keys)
+                    parent = hashes_in(keys)[-1]
+        return b"".join(pieces)
+
+    def _media_runs(self, block_size: int) -> Iterator[tuple[int, int, bytes]]:
+        """Yield each run of blocks that hold the same media, with those media's packed hashes."""
         changes: defaultdict[int, Counter[int]] = defaultdict(Counter)
         if self.salt.as_media is not None:
             changes[0][self.salt.as_media] += 1
@@ -93,12 +112,9 @@ class Prompt:
                 digest = media_hash(item.id, self.lora_name)
                 changes[first][digest] += 1
                 changes[stop][digest] -= 1
-        by_block: dict[int, bytes] = {}
         present: list[int] = []
-        for first, stop in pairwise(sorted(changes)):
+        for first, stop in pairwise(sorted({0, self.length // block_size, *changes})):
             for digest, change in changes[first].items():
                 at = bisect_left(present, digest)
                 present[at : at + max(0, -change)] = [digest] * change
-            if present:
-                by_block.update(zip(range(first, stop), repeat(pack_hashes(present))))
-        return by_block
+            yield first, stop, pack_hashes(present)

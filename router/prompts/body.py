@@ -1,5 +1,6 @@
 """The one body parser: from any API's body to its model, adapter, salt, prompt and flags."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -71,6 +72,7 @@ class Asked(NamedTuple):
     tenant: Tenant = DEFAULT_TENANT
 
 
+_PAUSE_BYTES = 8 << 20
 _PLAIN = CacheIdentity()
 _POOLING_FIELDS = ("prompt", "query", "text_1", "input", "messages", "documents", "text_2")
 
@@ -139,6 +141,8 @@ class BodyParser:
             asked.route, model, text, identity, body.tokens
         )
         await confirm_in_pools(model, prompt)
+        if body.size_bytes > _PAUSE_BYTES:
+            await asyncio.sleep(0)  # Naming its turn reads the text once more.
         namespace = repr((model.base, identity.lora_name, identity.cache_salt))
         turn = turn_of(self._conversations, namespace, text, reading, prompt.length)
         previous = fields.get("previous_response_id")

@@ -76,8 +76,9 @@ async def test_a_body_of_many_prompts_is_forwarded_whole(start_router, start_wor
     [
         ([None] * 90_000, "events"),
         ([["Other", None, [[]] * (2 << 20)]], "Besides its hashes"),
+        ([["BlockRemoved", msgspec.Raw(b"\xdd\0\x90\0\0" + bytes(9 << 20))]], "hashes, and as"),
     ],
-    ids=["events", "other values"],
+    ids=["events", "other values", "hashes"],
 )
 async def test_a_batch_that_no_engine_could_send_is_refused_whole(router, events, limit):
     await router.add("a")

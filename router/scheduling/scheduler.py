@@ -121,7 +121,8 @@ class Scheduler:
         self._history.note(decision, now)
         if target.index.healer:
             offer_to_healer(target, prompt, now)
-        if leg.overlap_tokens and prompt.reusable - leg.overlap_tokens < block_size:
+        is_cached = leg.overlap_tokens and prompt.reusable - leg.overlap_tokens < block_size
+        if is_cached and not leg.context.batch.prompts:
             return
         seconds = leg.seconds
         prompt_id = hash(prompt.tokens[-256:] or prompt.keys(target.index.shape))

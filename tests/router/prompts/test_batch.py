@@ -53,3 +53,10 @@ def test_a_batch_counts_whole_even_after_its_first_token():
     tracker.finish(bench.now)
     bench.scheduler.release(single, bench.now)
     assert load.tokens == 0
+
+
+def test_a_question_about_a_batch_adds_load_even_if_its_first_prompt_is_cached():
+    bench = Bench("a")
+    bench.store("a", first := bench.fresh(2000))
+    bench.ask(first, batch=ExtraPrompts(63, 126_000))
+    assert bench.target("a").load.backlog(bench.now) > 1

@@ -32,7 +32,7 @@ from router.scheduling.scheduler import Scheduler
 from router.scheduling.submission import Assignment, Submission
 from router.telemetry.recorder import Recorder
 from router.telemetry.requests.record import RequestRecord
-from router.tenants.isolation import check_hashes, salt_for
+from router.tenants.isolation import check_hashes, check_media, salt_for
 from router.tenants.tenant import Tenant
 
 _questions = msgspec.json.Decoder(RouteQuestion)
@@ -101,8 +101,10 @@ class Questions:
         call.record.on_parsed(question, time.monotonic())
         if asked.wait and not asked.explain:
             _apply_options(asked, question)
+            salt = self._salt(asked, question)
+            del asked  # It holds the whole prompt, which the memory budget no longer counts.
             assignment = await reserve_in_turn(self._scheduler, question, call)
-            answer = self._reserved(assignment, self._salt(asked, question), call.record)
+            answer = self._reserved(assignment, salt, call.record)
         else:
             answer = self._answer(asked, question, call.record)
         return await send_bytes(call.send, 200, answer)
@@ -199,6 +201,9 @@ class Questions:
         self._check(call.scope, asked, body.tokens)
         tenant = tenant or self._access.tenant_of(call.scope)
         if body.tokens is None and asked.token_ids is None and asked.block_hashes is None:
+            # A worker may be shown this body, to say what its tokens are.
+            fields = None if body.is_skimmed else body.fields
+            await check_media(self._prompts.tenants, call.utf8, fields)
             extras = Asked(route, asked.lora_name, media_of(asked), not asked.explain, tenant)
             request = await self._parser.read(api_of(asked, body), body, extras)
             return asked, request.question

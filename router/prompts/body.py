@@ -127,6 +127,7 @@ class BodyParser:
     async def model_of(self, utf8: bytes, charge: MemoryCharge) -> Model:
         """For a request that is forwarded by its model alone."""
         body = await decode_body(utf8, b"tokens", charge=charge)
+        await check_media(self._tenants, utf8, None if body.is_skimmed else body.fields)
         return self._model(body.fields.get("model"))
 
     async def read(self, api: Api, body: DecodedBody, asked: Asked) -> ParsedRequest:

@@ -1,4 +1,6 @@
 import asyncio
+import json
+import tracemalloc
 
 import pytest
 
@@ -66,6 +68,23 @@ async def test_a_wait_ends_in_a_429(start_router):
     await reserve(router, cold(1))
     refusal = await reserve(router, cold(2))
     assert (refusal.status, refusal.headers["retry-after"]) == (429, "1")
+
+
+async def test_a_waiting_question_keeps_no_more_than_it_is_charged(router):
+    await router.add("a")
+    await reserve(router, cold(1, 500_000))
+    image = {"type": "image_url", "image_url": {"url": "A" * (8 << 20)}}
+    chat = {"model": "m", "messages": [{"role": "user", "content": [image]}]}
+    body = json.dumps(chat | {"reserve": True, "wait": True}).encode()
+    tracemalloc.start()
+    try:
+        waiting = asyncio.create_task(router.post("/v1/route", body))
+        await until_held(router, 1)
+        kept_bytes, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept_bytes < await router.metric("memory_used_bytes") + (4 << 20)
+    waiting.cancel()
 
 
 async def test_wait_needs_reserve(router):

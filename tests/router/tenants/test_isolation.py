@@ -197,6 +197,17 @@ async def test_an_image_cannot_be_named_by_uuid(start, start_worker):
     assert await status({"type": "text", "text": '{"uuid": "image"}'}, tools=tools) == 200
 
 
+@pytest.mark.parametrize("path", ["/v1/route", "/v1/overlap", "/tokenize"])
+async def test_no_other_route_shows_a_worker_an_image_by_uuid(start, start_worker, path):
+    worker = await start_worker()
+    router = await start(worker)
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA"}, "uuid": "logo"}
+    body = {"model": "demo", "messages": [{"role": "user", "content": [image]}]}
+    reply = await router.post(path, body, key="plain")
+    assert not any(b"logo" in seen.body for seen in worker.seen)
+    assert reply.status == 403
+
+
 async def test_tenants_without_salts_lose_no_kind_of_question(start):
     router = await start(tenants=TENANTS[2:])
     await router.add("w")

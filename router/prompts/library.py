@@ -2,17 +2,19 @@
 
 import asyncio
 import logging
+import math
 import os
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from router.core.machine import memory_bytes
 from router.core.tasks import in_daemon_thread
 from router.prompts.rendering.rules import RenderingRules
 from router.prompts.segment_cache import SegmentCache
-from router.prompts.text import PromptText
+from router.prompts.text import PromptText, TooMuchNewText
 
 if TYPE_CHECKING:
     from router.prompts.local import LocalTokenizer
@@ -21,9 +23,9 @@ log = logging.getLogger(__name__)
 _MAX_TOKENIZERS = 64
 _FIRST_RETRY_SECONDS = 2.0
 _LONGEST_RETRY_SECONDS = 60.0
-_INLINE_SECONDS = 0.003
-_INLINE_BYTES = 128 << 10
-_OVERHEAD_BYTES = 2048  # an empty request costs as much as this many bytes of text
+_INLINE_SECONDS = 0.005
+_INLINE_NEW_BYTES = 64 << 10
+_INLINE_BYTES = 1 << 20
 _MAX_QUEUED = 64
 # Tokenizing takes up to 60 times a text's size in memory, and cannot be interrupted.
 _MAX_TEXT_BYTES = min(4 << 20, memory_bytes() // 1000)
@@ -38,7 +40,8 @@ class TokenizerSlot:
         self.tokenizer: LocalTokenizer | None = None
         self.error: str | None = None
         self.started_at = time.monotonic()
-        self._seconds_per_byte: float | None = None
+        self._seconds_by_size: dict[int, float] = {}
+        """What recent texts took, for each doubling of their size."""
         self._retry_at: float | None = None
         self._retry_seconds = _FIRST_RETRY_SECONDS
         self.loading = asyncio.create_task(self._load())
@@ -59,10 +62,11 @@ class TokenizerSlot:
             return None
         if text.size_bytes > _MAX_TEXT_BYTES:
             return None
-        rate, size = self._seconds_per_byte, text.size_bytes + _OVERHEAD_BYTES
         # A thread costs more than most prompts do, so it is kept for those that could stall.
-        if rate is not None and size < _INLINE_BYTES and rate * size < _INLINE_SECONDS:
-            return self._encode(self.tokenizer, text, rules)
+        usual_seconds = self._seconds_by_size.get(_size_class(text), math.inf)
+        if usual_seconds < _INLINE_SECONDS and text.size_bytes < _INLINE_BYTES:
+            with suppress(TooMuchNewText):
+                return self._encode(self.tokenizer, text, rules, _INLINE_NEW_BYTES)
         library = self._library
         if library.queued >= _MAX_QUEUED:
             return None
@@ -77,15 +81,22 @@ class TokenizerSlot:
             library.queued -= 1
 
     def _encode(
-        self, tokenizer: "LocalTokenizer", text: PromptText, rules: RenderingRules
+        self,
+        tokenizer: "LocalTokenizer",
+        text: PromptText,
+        rules: RenderingRules,
+        max_new_bytes: float = math.inf,
     ) -> bytes | None:
         started = time.thread_time()
         try:
-            tokens = tokenizer.encode(text, rules)
+            tokens = tokenizer.encode(text, rules, max_new_bytes)
+        except TooMuchNewText:
+            raise
         except Exception:  # noqa: BLE001  (a template can raise anything at a malformed chat)
             return None
-        rate = (time.thread_time() - started) / (text.size_bytes + _OVERHEAD_BYTES)
-        self._seconds_per_byte = 0.5 * (rate + (self._seconds_per_byte or rate))
+        seconds = time.thread_time() - started
+        size = _size_class(text)
+        self._seconds_by_size[size] = 0.5 * (seconds + self._seconds_by_size.get(size, seconds))
         return tokens
 
     async def _load(self) -> None:
@@ -148,6 +159,10 @@ class TokenizerLibrary:
         self.threads.shutdown(wait=False, cancel_futures=True)
         for slot in self._slots.values():
             slot.close()
+
+
+def _size_class(text: PromptText) -> int:
+    return (text.size_bytes >> 11).bit_length()
 
 
 def could_be_tokenizer(name: str) -> bool:

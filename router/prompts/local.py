@@ -3,6 +3,7 @@
 Everything here blocks, and its libraries are slow to import, so it is loaded in a thread.
 """
 
+import math
 import re
 from contextlib import suppress
 from typing import Any
@@ -52,14 +53,19 @@ class LocalTokenizer:
     def can_encode(self, text: PromptText) -> bool:
         return text.api == "completions" or bool(self.renderers)
 
-    def encode(self, text: PromptText, rules: RenderingRules = VLLM_RULES) -> bytes:
+    def encode(
+        self, text: PromptText, rules: RenderingRules = VLLM_RULES, max_new_bytes: float = math.inf
+    ) -> bytes:
+        """Raises `TooMuchNewText` if more than `max_new_bytes` are not in the cache."""
         chat = text.chat
         if text.api == "completions":
             adds_special_tokens = bool(chat.get("add_special_tokens", True))
-            return self._encoder.encode(chat["prompt"], adds_special_tokens, text.cache_salt)
+            return self._encoder.encode(
+                chat["prompt"], adds_special_tokens, text.cache_salt, max_new_bytes
+            )
         words, tail = self.renderers[rules].render(chat)
         adds_special_tokens = rules is VLLM_RULES and bool(chat.get("add_special_tokens"))
-        tokens = self._encoder.encode(words, adds_special_tokens, text.cache_salt)
+        tokens = self._encoder.encode(words, adds_special_tokens, text.cache_salt, max_new_bytes)
         if not tail:
             return tokens
         more = self._encoder.encode_whole(tail, True)

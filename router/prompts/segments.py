@@ -4,6 +4,7 @@ A tokenizer takes special tokens out of a text first, and treats the stretches b
 one. So a prompt can be cut at such a token, and a conversation's earlier turns looked up.
 """
 
+import math
 import secrets
 from collections.abc import Iterable
 
@@ -12,6 +13,7 @@ from tokenizers import AddedToken, CompiledTokenizer
 from indexer.kernel import tokens_from_dlpack, xxh3
 from indexer.kernel.packed import TOKEN_BYTES
 from router.prompts.segment_cache import SegmentCache
+from router.prompts.text import TooMuchNewText
 
 _SHORTEST_CUT_CHARACTERS = 2048  # a shorter text is tokenized faster than it is cut and stored
 _SMALLEST_MEAN_SEGMENT_BYTES = 24
@@ -36,22 +38,32 @@ class SegmentEncoder:
         if len(self._separator_token) != TOKEN_BYTES:
             self.separator = ""
 
-    def encode(self, text: str, add_special_tokens: bool, salt: str | None = None) -> bytes:
-        """Texts with different salts share no cached segment."""
+    def encode(
+        self,
+        text: str,
+        add_special_tokens: bool,
+        salt: str | None = None,
+        max_new_bytes: float = math.inf,
+    ) -> bytes:
+        """Texts with different salts share no cached segment. Raises `TooMuchNewText`."""
         wrapping = self._wrapping if add_special_tokens else (b"", b"")
         if len(text) < _SHORTEST_CUT_CHARACTERS or not self.separator or wrapping is None:
+            _check_new(len(text), max_new_bytes)
             return self.encode_whole(text, add_special_tokens)
         data = text.encode()
         most = len(data) // _SMALLEST_MEAN_SEGMENT_BYTES
         segments = data.split(self.separator.encode(), most)
         if not 1 < len(segments) <= most:
+            _check_new(len(text), max_new_bytes)
             return self.encode_whole(text, add_special_tokens)
         seed = xxh3(salt.encode(errors="replace"), self._seed) >> 1 if salt else self._seed
         # The first segment has keys of its own, because a text's start may be given a space.
         keys = [xxh3(segments[0], seed + 1)]
         keys += [xxh3(segment, seed) for segment in segments[1:-1]]
         pieces = self._cache.get_all(keys)
-        for at in [at for at, piece in enumerate(pieces) if piece is None]:
+        missing = [at for at, piece in enumerate(pieces) if piece is None]
+        _check_new(sum(len(segments[at]) for at in (*missing, -1)), max_new_bytes)
+        for at in missing:
             pieces[at] = tokens = self._encode_between(segments[at], at > 0, True)
             self._cache.put(keys[at], tokens)
         pieces.append(self._encode_between(segments[-1], True, False))
@@ -68,6 +80,11 @@ class SegmentEncoder:
         text = self.separator * has_left + segment.decode() + self.separator * has_right
         tokens = self.encode_whole(text, False)
         return tokens[TOKEN_BYTES * has_left : len(tokens) - TOKEN_BYTES * has_right]
+
+
+def _check_new(size: int, limit: float) -> None:
+    if size > limit:
+        raise TooMuchNewText
 
 
 def _best_separator(added: list[AddedToken], sample: str) -> str:

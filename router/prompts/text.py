@@ -26,6 +26,10 @@ class PromptKind(NamedTuple):
         return f"{self.api} requests with tools" if self.has_tools else f"{self.api} requests"
 
 
+class TooMuchNewText(Exception):
+    """Tokenizing this would take too long to do on the event loop."""
+
+
 @dataclass(slots=True)
 class PromptText:
     """A request's body, with what is needed to find its tokens."""

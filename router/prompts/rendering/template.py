@@ -89,6 +89,8 @@ class ChatTemplate:
         self.source = source
         self.tree = environment.parse(source)
         self._template = environment.from_string(source)
+        # Jinja copies the globals for every rendering, which is slow from its own ChainMap.
+        self._template.globals = dict(self._template.globals)
         self._defaults = {"documents": None, "tools": None, **special_tokens}
 
     def render(self, messages: list[Json], arguments: Json) -> str:

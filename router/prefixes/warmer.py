@@ -188,8 +188,12 @@ class Warmer:
         attempt.unconfirmed += 1
         if target.index.healer and prompt.exact:
             target.index.healer.note_routed(prompt, time.monotonic())
+        body = prefix.spec.as_request()
+        # Given an adapter's bare name, SGLang would run the base model.
+        names = (name for name, adapter in worker.adapter_names.items() if adapter == body["model"])
+        body["model"] = next(names, body["model"])
         try:
-            await worker.client.call(path, prefix.spec.as_request(), _REQUEST_SECONDS, **target.pin)
+            await worker.client.call(path, body, _REQUEST_SECONDS, **target.pin)
             prefix.error = None
         except CallFailed as error:
             prefix.error = f"Warming {worker.id} failed: {error}."

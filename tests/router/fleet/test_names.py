@@ -7,6 +7,7 @@ from aiohttp import web
 
 from tests.support.engines import COMPLETIONS, answer, words
 from tests.support.events import stored_prompt
+from tests.support.router import eventually
 
 PROMPT = list(range(100))
 
@@ -162,3 +163,13 @@ async def test_sglangs_zero_is_no_miss_while_its_cache_report_is_off(
     router = await start_router(worker)
     await router.ok("POST", "/v1/responses", {"model": "demo", "input": words(100)})
     assert await router.metric("checked_replies_total") == checked
+
+
+@pytest.mark.parametrize(("kind", "name"), [("vllm", "sql"), ("sglang", "demo:sql")])
+async def test_a_named_prefix_is_warmed_with_its_adapter(start_router, start_engine, kind, name):
+    worker = await start_engine(kind, ["sql"])
+    router = await start_router(worker)
+    prefix = {"id": "p", "model": "demo", "lora_name": "sql", "token_ids": PROMPT}
+    await router.ok("POST", "/v1/prefixes", prefix)
+    await eventually(lambda: bool(worker.sent_to(COMPLETIONS)))
+    assert worker.sent_to(COMPLETIONS)[0].json["model"] == name

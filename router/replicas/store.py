@@ -9,7 +9,7 @@ import msgspec
 
 from indexer.events.decode import DECODE_ERRORS
 from router.replicas.link import EVEN_WHEN_FULL, Link
-from router.state.records import FORMAT, Record, StoreDown
+from router.state.records import Record, StoreDown, decode_record
 
 log = logging.getLogger(__name__)
 _UNFINISHED_SECONDS = 300
@@ -69,10 +69,7 @@ class RedisStore:
         records = []
         for key, raw in (await link.run(self._redis.hgetall(link.key("records")))).items():
             try:
-                record = msgspec.json.decode(raw, type=Record)
-                if record.format != FORMAT:
-                    raise ValueError(f"its format is {record.format}; this release reads {FORMAT}")
-                records.append(record)
+                records.append(decode_record(raw))
             except (ValueError, *DECODE_ERRORS) as error:
                 await self._keep_unreadable(key, raw, str(error))
         self._version = version

@@ -14,7 +14,7 @@ import msgspec
 
 from indexer.events.decode import DECODE_ERRORS
 from router.core.errors import CannotStart
-from router.state.records import FORMAT, Record, StoreDown
+from router.state.records import Record, StoreDown, decode_record
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -97,10 +97,7 @@ class Folder:
         records = []
         for file in self._records.glob("*.json"):
             try:
-                record = msgspec.json.decode(file.read_bytes(), type=Record)
-                if record.format != FORMAT:
-                    raise ValueError(f"its format is {record.format}; this release reads {FORMAT}")
-                records.append(record)
+                records.append(decode_record(file.read_bytes()))
             except (ValueError, *DECODE_ERRORS) as error:
                 note = f"A registration cannot be read ({error}). It is kept as {_set_aside(file)}."
                 self.set_aside_notes.append(note)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple, Protocol
 
+import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from router.core.errors import Unavailable
@@ -38,6 +39,13 @@ class Record(Struct, frozen=True):
     @property
     def key(self) -> str:
         return f"{self.kind}/{self.id}"
+
+
+def decode_record(stored: bytes) -> Record:
+    record = msgspec.json.decode(stored, type=Record)
+    if record.format != FORMAT:
+        raise ValueError(f"its format is {record.format}; this release reads {FORMAT}")
+    return record
 
 
 class Change(NamedTuple):

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from fastapi import Depends
 from pydantic import BaseModel
 
 from api.http.routes import Routes
@@ -18,6 +19,11 @@ class PrefixList(BaseModel):
     prefixes: list[PrefixView]
 
 
+async def _pause() -> None:
+    """Parsing, validating, storing and reading a long prefix each hold the loop for a while."""
+    await asyncio.sleep(0)
+
+
 def prefix_routes(
     fleet: Fleet, catalog: Catalog, warmer: Warmer, prompts: PromptBuilder, records: Records
 ) -> Routes:
@@ -29,14 +35,14 @@ def prefix_routes(
         tags=["Named prefixes (experimental)"],
     )
 
-    @routes.post("", status_code=201)
+    @routes.post("", status_code=201, dependencies=[Depends(_pause)])
     async def add_prefix(spec: PrefixSpec) -> PrefixView:
         """Keeps a prompt warm on `copies` workers. The prompt is stored."""
         fleet.model(spec.model)
         prompts.check_length(len(spec.token_ids or ()))
-        await asyncio.sleep(0)  # Parsing, storing and reading a long prefix each take a while.
+        await _pause()
         prefix = await catalog.create(spec)
-        await asyncio.sleep(0)
+        await _pause()
         await warmer.read(prefix)
         return prefix_view(warmer, prefix)
 

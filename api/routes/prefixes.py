@@ -1,12 +1,17 @@
 """`/v1/prefixes`."""
 
 import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
 
-from fastapi import Depends
+import msgspec
+from fastapi import Depends, Request, Response
+from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
 from api.http.routes import Routes
 from api.reporting.views import PrefixView, prefix_view
+from indexer.events.decode import DECODE_ERRORS
 from router.core.json_cost import MAX_WORK
 from router.fleet.fleet import Fleet
 from router.prefixes.catalog import Catalog, PrefixSpec
@@ -17,6 +22,26 @@ from router.state.records import Records
 
 class PrefixList(BaseModel):
     prefixes: list[PrefixView]
+
+
+class _QuickRequest(Request):
+    """Parses with msgspec, since Python's own parser takes twice as long on a long text."""
+
+    async def json(self) -> Any:
+        try:
+            return msgspec.json.decode(await self.body())
+        except DECODE_ERRORS:
+            return await super().json()  # FastAPI reports only this parser's errors well.
+
+
+class _QuickRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_quickly(request: Request) -> Response:
+            return await handle(_QuickRequest(request.scope, request.receive))
+
+        return handle_quickly
 
 
 async def _pause() -> None:
@@ -31,6 +56,7 @@ def prefix_routes(
         "admin",
         "prefixes",
         max_work=MAX_WORK,
+        route_class=_QuickRoute,
         prefix="/v1/prefixes",
         tags=["Named prefixes (experimental)"],
     )

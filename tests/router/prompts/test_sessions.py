@@ -26,9 +26,9 @@ def serve(workers, path, handler):
 
 
 async def shifted_tokens(request):
-    """As many tokens as the engine's, and wrong ones after the shared system prompt."""
+    """As many tokens as the engine's, but right only in the blocks that all sessions share."""
     tokens = tokens_of(await request.json())
-    return web.json_response({"tokens": tokens[:304] + [token + 1 for token in tokens[304:]]})
+    return web.json_response({"tokens": tokens[:288] + [token + 1 for token in tokens[288:]]})
 
 
 async def too_many_tokens(request):
@@ -82,19 +82,23 @@ async def test_when_only_the_lack_of_events_shows_the_tokens_to_be_wrong(start_r
     router = await start_router(*workers, prediction_seconds=0)
     homes = await spread_out(router)
 
-    async def reasons():
-        messages = [SYSTEM, {"role": "user", "content": words(200, "s0-")}]
+    async def expected_home(session):
+        messages = [SYSTEM, {"role": "user", "content": words(200, f"s{session}-")}]
         messages += [{"role": "assistant", "content": "a"}, {"role": "user", "content": "u"}]
         body = {"model": "demo", "messages": messages, "explain": True}
-        return (await router.ok("POST", "/v1/route", body))["overlap_tokens"] > 400
+        route = await router.ok("POST", "/v1/route", body)
+        return route["worker"] if route["overlap_tokens"] > 400 else None
 
-    await eventually(reasons)
-    await asyncio.sleep(1)  # Session 0 need not have been the last to fall due.
+    async def expected_homes():
+        return {session: await expected_home(session) for session in homes}
+
+    await asyncio.sleep(1)  # Until they expire, the first turns' predictions also lead home.
+    await router.until(expected_homes, homes)
     assert await play(router, 1) == homes
 
 
 async def test_when_the_source_of_tokens_fails_and_comes_back(start_router, workers):
-    router = await start_router(*workers, tokenize_seconds=30)
+    router = await start_router(*workers)
     homes = await spread_out(router)
     serve(workers, "/tokenize", answer(status=400))
     assert await play(router, 1) == homes

@@ -3,7 +3,7 @@ import pytest
 from api.http.application import Application
 from api.http.routes import Routes
 
-PUBLIC = {"/healthz", "/readyz", "/metrics", "/health"}
+PUBLIC = {"/healthz", "/readyz", "/readyz/workers", "/metrics", "/health"}
 
 
 async def test_every_documented_route_needs_a_key_but_the_probes(start_router):

@@ -129,8 +129,9 @@ async def test_a_few_refusals_among_many_answers_are_no_failure(router):
 async def test_a_tenant_whose_every_request_is_refused_is_listed(start_router):
     router = await start_router(tenants=TENANTS)
     await router.post(CHAT, {"model": "absent"}, key="key-b")
-    (tenant,) = (await router.ok("GET", "/dashboard/data"))["tenants"]
-    assert (tenant["name"], tenant["requests"], tenant["errors"]) == ("b", 1, 1)
+    tenants = (await router.ok("GET", "/dashboard/data"))["tenants"]
+    counts = {tenant["name"]: (tenant["requests"], tenant["errors"]) for tenant in tenants}
+    assert counts == {"a": (0, 0), "b": (1, 1), "default": (0, 0)}
 
 
 @pytest.mark.parametrize(("admin_key", "status"), [(None, 200), ("secret", 403)])

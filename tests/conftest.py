@@ -11,7 +11,7 @@ from router.core.machine import allow_many_files
 from tests.support.engines import Worker
 from tests.support.publisher import Publisher
 from tests.support.redis_server import RedisServer
-from tests.support.router import Client, Process
+from tests.support.router import PATIENCE_SECONDS, Client, Process
 
 allow_many_files()
 for variable in [name for name in os.environ if name.startswith("KVROUTER_")]:
@@ -30,6 +30,8 @@ def start_router(cleanup):
 
     async def start(*workers, **settings):
         settings = {"port": 0, "probe_seconds": 0.05, "drain_seconds": 1} | settings
+        # A busy machine can miss the usual deadline, and the prompt is then routed by its text.
+        settings.setdefault("tokenize_seconds", PATIENCE_SECONDS)
         specs = [getattr(worker, "url", worker) for worker in workers]
         own = await cleanup.enter_async_context(AsyncExitStack())
         router = await own.enter_async_context(running(Settings(workers=specs, **settings)))

@@ -10,6 +10,7 @@ from tests.support.engines import CHAT, answer, without_events, words
 from tests.support.router import free_port, run_command
 
 
+@pytest.mark.slow
 async def test_the_demo_beats_round_robin_and_ends():
     code, output = await run_command(
         "demo", "--requests", 150, "--port", 0, KVROUTER_REDIS_URL="nonsense"

@@ -69,6 +69,7 @@ def test_a_smaller_cache_hits_less(trace):
     assert small < large
 
 
+@pytest.mark.slow
 def test_separate_processes_give_the_same_figures(trace):
     code = "import typer; from api.commands.simulate.command import simulate; typer.run(simulate)"
     first, second = (

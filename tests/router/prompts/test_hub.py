@@ -10,6 +10,8 @@ from aiohttp.test_utils import TestServer
 from tests.support.router import eventually
 from tests.support.tokenizer import TEMPLATE, write_letter_tokenizer
 
+pytestmark = pytest.mark.slow
+
 CHAT_BODY = {"model": "m", "messages": [{"role": "user", "content": "hi"}]}
 
 

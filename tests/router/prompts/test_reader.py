@@ -169,7 +169,9 @@ async def test_a_broken_tokenize_route_opens_the_breaker_and_fails_no_request(
 
 
 async def test_a_slow_template_stalls_neither_health_checks_nor_its_request(start_router, tmp_path):
-    slow = "{% for a in range(3000) %}{% for b in range(9000) %}{% endfor %}{% endfor %}done"
+    # Loading renders a template many times, so this one is slow only for the request's text.
+    loops = "{% for a in range(3000) %}{% for b in range(9000) %}{% endfor %}{% endfor %}"
+    slow = "{% if messages[0].content == 'x' * 100 %}" + loops + "{% endif %}done"
     router = await start_router(
         tokenizer=write_letter_tokenizer(tmp_path, slow), tokenize_seconds=0.05
     )

@@ -300,7 +300,7 @@ async def test_conversations_stay_together_without_events(
 
 async def test_affinity_expires(start_router, start_worker):
     router = await start_router(
-        await start_worker(routes=without_events("llamacpp")), affinity_seconds=1
+        await start_worker(routes=without_events("llamacpp")), affinity_seconds=4
     )
     await router.chat(words(100))
     question = {

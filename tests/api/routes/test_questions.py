@@ -186,7 +186,7 @@ async def test_a_reservation_counts_until_it_is_released_once(pair):
 
 
 async def test_reservations_expire_and_are_bounded(start_router):
-    router = await start_router(reservation_seconds=1, max_requests=1)
+    router = await start_router(reservation_seconds=4, max_requests=1)
     await router.add("a")
     await router.route(PROMPT, reserve=True)
     refused = await router.post("/v1/route", {"model": "m", "token_ids": PROMPT, "reserve": True})

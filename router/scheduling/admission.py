@@ -23,7 +23,6 @@ from router.scheduling.warmth import is_warm, least_prefill_seconds
 
 IN_FLIGHT_SHARE = 0.5  # The rest of a cache keeps the sessions that are waiting on a tool.
 _OVERRUN_SHARE = 0.8  # With more in flight, a cache evicts the blocks of its queued requests.
-_CROWDED_SHARE = 0.4  # The rule wakes a little before the workers close.
 _TURN_PREFILLS = 3.0  # A full worker still gives cold requests about a third of its time.
 
 
@@ -39,14 +38,16 @@ def cache_tokens(target: Target) -> int | None:
 
 
 def is_crowded(model: Model, waiting: Iterable[HeldRequest], arriving_tokens: int) -> bool:
-    """Whether requests ask for a good part of the caches. Below that, plain holding does better."""
+    """Whether requests ask for half of the caches. Below that, plain holding does better."""
     room: float = -arriving_tokens
+    # One rare, very long prompt fits nowhere, and says nothing of the others.
+    usual_tokens = min(arriving_tokens, model.traffic.prompt_tokens)
     full = 0
     for target in model.servers:
         capacity = cache_tokens(target) or 0
         in_flight = target.load.distinct_tokens
-        room += _CROWDED_SHARE * capacity - in_flight
-        full += in_flight + arriving_tokens > IN_FLIGHT_SHARE * capacity
+        room += IN_FLIGHT_SHARE * capacity - in_flight
+        full += in_flight + usual_tokens > IN_FLIGHT_SHARE * capacity
     if 2 * full >= len(model.servers):
         return True
     lengths = (held.submission.question.prompt.length for held in waiting)

@@ -252,6 +252,8 @@ def test_the_rule_sleeps_until_the_caches_are_crowded():
     assert not fleet.pressure.is_admission_on
     for name in "wxyz":
         fleet.arrive(name, CAPACITY)
+    assert not fleet.pressure.is_admission_on
+    fleet.arrive("past half", CAPACITY)
     assert fleet.pressure.is_admission_on
 
 

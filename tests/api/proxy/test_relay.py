@@ -208,6 +208,7 @@ async def test_when_every_worker_fails_the_client_learns_why(router, worker):
         assert (reply.status, reply.json) == (500, {"error": "its own words"})
 
 
+@pytest.mark.slow
 async def test_a_thousand_aborts_cancel_upstream_and_leave_no_load(start_router, start_worker):
     async def by_case(request):
         case = (await request.json())["case"]
@@ -235,6 +236,7 @@ async def test_a_thousand_aborts_cancel_upstream_and_leave_no_load(start_router,
     assert await router.metric("fallbacks_total", kind="retried") > 0
 
 
+@pytest.mark.slow
 async def test_a_thousand_streams_stay_open_at_once(router, worker):
     worker.routes[CHAT] = stream_for_ever
     opening = (router.http.post(CHAT, json=HELLO | {"stream": True}) for _ in range(1000))

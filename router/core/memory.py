@@ -13,6 +13,11 @@ _SMALL_BYTES = 128 << 10
 _SHARE_FOR_LARGE = 7 / 8
 
 
+def default_budget_bytes(memory_bytes: int) -> int:
+    """An eighth of the memory. A small process gives up to a quarter, so the largest body fits."""
+    return max(memory_bytes // 8, min(memory_bytes // 4, 512 << 20))
+
+
 class MemoryBudget:
     """Owns the count of bytes in bodies, held requests and reservations, and refuses more.
 

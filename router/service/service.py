@@ -15,7 +15,7 @@ from indexer.ingest.subscriber import new_context
 from router.config.options import RouterOptions
 from router.core.errors import BadInput
 from router.core.machine import memory_bytes
-from router.core.memory import MemoryBudget
+from router.core.memory import MemoryBudget, default_budget_bytes
 from router.core.tasks import Tasks, repeat
 from router.fleet.client import new_http_session
 from router.fleet.fleet import Fleet
@@ -71,7 +71,9 @@ class Service:
         """Where the API key was set but empty, which leaves the router open."""
         self.discoveries = discoveries(options)
         self.index = Index(options.max_blocks or memory_bytes() // 2 // BYTES_PER_BLOCK)
-        self.memory = MemoryBudget(options.memory_budget_bytes or memory_bytes() // 4)
+        self.memory = MemoryBudget(
+            options.memory_budget_bytes or default_budget_bytes(memory_bytes())
+        )
         self.fleet = Fleet(self.index, options.max_ranks)
         self.history = DecisionHistory(self.fleet)
         self.journal = RequestJournal()

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from router.core.memory import default_budget_bytes
 from tests.support.engines import CHAT, hang, stream_for_ever
 from tests.support.router import eventually
 
@@ -86,3 +87,8 @@ async def test_reservations_fill_the_budget_and_can_still_be_released(start_rout
         await router.ok("POST", f"/v1/reservations/{id}/first-token")
         await router.ok("DELETE", f"/v1/reservations/{id}")
     assert await router.metric("memory_used_bytes") == 0
+
+
+@pytest.mark.parametrize(("gib", "mib"), [(1, 256), (2, 512), (4, 512), (16, 2048)])
+def test_the_default_budget_follows_the_memory_limit(gib, mib):
+    assert default_budget_bytes(gib << 30) == mib << 20

@@ -18,7 +18,7 @@ from router.core.machine import allow_many_files
 from router.prompts.local import LocalTokenizer
 
 ROOT = Path(__file__).parents[1]
-PARTS = ("decisions", "proxy", "scale")
+PARTS = ("decisions", "proxy", "picker", "holding", "scale")
 # Each list is one `pip install`. One of ai-dynamo's dependencies is neither needed nor installable.
 _PEERS = {
     "decisions": [["--no-deps", "ai-dynamo==1.6.1"], ["ai-dynamo-runtime==1.6.1"]],
@@ -67,7 +67,7 @@ def main():
         part: None if options.alone else _peer_python(part) for part in parts if part in _PEERS
     }
     if not options.isolated:
-        if "proxy" in parts:
+        if {"proxy", "picker"} & set(parts):
             LocalTokenizer(backend.MODEL)  # into the hub's cache, while there is a network
         again = [sys.executable, "-m", "benchmarks.run", *sys.argv[1:], "--isolated"]
         os.execvpe("unshare", ["unshare", "-rn", *again], os.environ | {"HF_HUB_OFFLINE": "1"})
@@ -78,8 +78,8 @@ def main():
         results = {"decisions": decisions, "proxy": proxy}[part].measure(python)
         (output / f"{part}.json").write_text(json.dumps(results, indent=1))
         _report(results)
-    if "scale" in parts:
-        sys.exit(subprocess.run([sys.executable, "-m", "benchmarks.scale"]).returncode)
+    for part in [part for part in parts if part not in _PEERS]:
+        subprocess.run([sys.executable, "-m", f"benchmarks.{part}"], check=True)
 
 
 if __name__ == "__main__":

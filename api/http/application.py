@@ -4,26 +4,20 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from contextlib import suppress
-from functools import partial
+from collections.abc import Awaitable
 from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.routing import Mount, Route
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from api.http.access import Access
-from api.http.asgi import (
-    GATEWAY_RELAY,
-    JSON_TYPE,
-    Call,
-    ClientLeft,
-    header,
-    send_error,
-)
-from api.http.fast_path import FastPath
+from api.http.asgi import run_asgi
+from api.http.call import Call, send_error
+from api.http.channel import Channel, ClientLeft
+from api.http.head import RequestHead
 from api.http.openapi import build_schema
 from api.http.routes import AtOnce, Key, PlainRoute, Routes
 from router.core.errors import (
@@ -46,6 +40,7 @@ log = logging.getLogger(__name__)
 _METHODS_WITH_BODY = ("POST", "PUT", "PATCH")
 _PARSED_TOKEN_GROWTH = 16  # A token takes 4 bytes packed, and about 64 in a few Python lists.
 _FEW_FIELDS_BYTES = 64 << 10
+_LARGEST_AT_ONCE_BYTES = 1 << 20
 _UNGROUPED = Routes()
 
 
@@ -82,8 +77,8 @@ class Application(FastAPI):
         self._by_path: dict[str, list[TableEntry]] = {}
         self._with_parameters: list[TableEntry] = []
         self._in_picker: set[int] = set()
-        self.fast_paths: dict[bytes, FastPath] = {}
-        """The POST routes that may be answered from the HTTP parser, by URL."""
+        self._at_once: dict[str, tuple[TableEntry, AtOnce]] = {}
+        self._largest_at_once_bytes = min(_LARGEST_AT_ONCE_BYTES, max_body_bytes)
         self.router.middleware_stack = _run_found_route
         self.add_exception_handler(RequestValidationError, _raise_as_ours)
         self.add_exception_handler(HTTPException, _raise_as_ours)
@@ -109,96 +104,100 @@ class Application(FastAPI):
             else:
                 self._by_path.setdefault(route.path, []).append(entry)
             if isinstance(route, PlainRoute) and route.at_once and may_skip_records:
-                self.fast_paths[route.path.encode()] = FastPath(
-                    partial(self._at_once, entry, route.at_once), partial(self._admit, entry)
-                )
+                self._at_once[route.path] = (entry, route.at_once)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def serve(self, head: RequestHead, channel: Channel) -> None:
+        """Every request of every front end comes here, unless it was answered at once."""
         record = RequestRecord(route="other")
+        call = Call(head, channel, MemoryCharge(self._memory), record)
         status = 500
         try:
-            entry = self._check(scope, record)
-            call = Call(scope, receive, send, MemoryCharge(self._memory), record)
-            status = await self._run(entry, call)
+            entry = self._check(head, record)
+            if entry.key != "none" and head.method in _METHODS_WITH_BODY:
+                await call.read_body(self._max_body_bytes)
+                record.read_at = time.monotonic()
+            status = await self._run(entry.route, call)
         except RouterError as error:
-            record.on_refused(error)
-            status = await send_error(send, error, record.id, scope["path"])
+            status = _refuse(call, error)
         except ClientLeft:
             status = 200 if record.is_answered else CLIENT_LEFT
-        except asyncio.CancelledError:  # The drain is over, and this task ends here.
+        except asyncio.CancelledError:  # The drain is over, and this request ends here.
             stopping = Unavailable("shutting_down", "The router is stopping. Send this again.")
-            status = await _give_up(send, stopping, record, scope["path"])
+            status = _refuse(call, stopping)
         except Exception:
             log.exception("A request to the %s route failed", record.route)
-            status = await _give_up(send, InternalError(), record, scope["path"])
+            status = _refuse(call, InternalError())
         finally:
+            call.body = call.utf8 = b""  # A traceback may keep the call until a full collection.
+            call.charge.release()
             self._requests[record.route, status] += 1
             if record.id:
                 self._journal.end(record, status, time.monotonic())
+
+    def answer_at_once(self, head: RequestHead, body: bytes) -> bytes | None:
+        """Answer a whole request without a task or a record, which cost as much as a decision.
+
+        None leaves the request to `serve`, and so does any error: it is met again there.
+        """
+        found = self._at_once.get(head.path)
+        if found is None or len(body) > self._largest_at_once_bytes:
+            return None
+        (_, key, label, methods), answer = found
+        try:
+            if key != "none":
+                self._access.check(head, key)
+            reply = answer(head, body) if head.method in methods else None
+        except Exception:  # noqa: BLE001
+            return None
+        if reply is not None:
+            self._requests[label, 200] += 1
+            self._journal.window.step.requests += 1
+        return reply
 
     def openapi(self) -> dict[str, Any]:
         self.openapi_schema = self.openapi_schema or build_schema(self)
         return self.openapi_schema
 
     def build_middleware_stack(self) -> ASGIApp:
-        """Leave out the outermost layer, which would answer errors that `__call__` answers."""
+        """Leave out the outermost layer, which would answer errors that `serve` answers."""
         return super().build_middleware_stack().app  # type: ignore[attr-defined, no-any-return]
 
-    def _check(self, scope: Scope, record: RequestRecord) -> TableEntry:
+    def _check(self, head: RequestHead, record: RequestRecord) -> TableEntry:
         """Find the request's route, and refuse the request if it may not use that."""
         try:
-            entries = self._entries_at(scope["path"], scope["method"])
+            entries = self._entries_at(head.path, head.method)
         except NoRoute:
-            if scope["method"] == "POST":  # A client with the wrong base URL ends up here.
-                self._begin(record, scope)
+            if head.method == "POST":  # A client with the wrong base URL ends up here.
+                self._begin(record, head)
             raise
         route, key, record.route, methods = entries[0]
         if key == "api":
-            record.is_forwarded = isinstance(route, PlainRoute) and route.forwards
-            self._begin(record, scope)
-        from_gateway = GATEWAY_RELAY in scope
-        if from_gateway and id(route) not in self._in_picker:
-            raise NoRoute(f"The picker does not serve {quoted(scope['path'])}.")
+            record.is_forwarded = type(route) is PlainRoute and route.forwards
+            self._begin(record, head)
+        if head.is_from_gateway and id(route) not in self._in_picker:
+            raise NoRoute(f"The picker does not serve {quoted(head.path)}.")
         if key != "none":
-            self._access.check(scope, key)
+            self._access.check(head, key)
         if key == "api":
-            record.on_accepted(self._access.tenant_of(scope))
-        if scope["method"] not in methods:
+            record.on_accepted(self._access.tenant_of(head))
+        if head.method not in methods:
             raise WrongMethod(", ".join(sorted({m for e in entries for m in e.methods})))
         return entries[0]
 
-    def _begin(self, record: RequestRecord, scope: Scope) -> None:
+    def _begin(self, record: RequestRecord, head: RequestHead) -> None:
         """Only clients' requests enter the journal: probes, events and administration do not."""
-        given_id = (header(scope, b"x-request-id") or b"").decode(errors="replace")
+        given_id = head.header(b"x-request-id", b"").decode(errors="replace")
         self._journal.begin(record, given_id, time.monotonic())
         if tracer := self._journal.tracer:
-            headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
+            headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in head.headers}
             tracer.begin(record, headers)
 
-    async def _run(self, entry: TableEntry, call: Call) -> int:
-        route = entry.route
-        try:
-            if entry.key != "none" and call.scope["method"] in _METHODS_WITH_BODY:
-                await call.read_body(self._max_body_bytes)
-                call.record.read_at = time.monotonic()
-            if not isinstance(route, PlainRoute):
-                return await self._through_fastapi(route, call)
-            if route.param_convertors:
-                call.scope["path_params"] = route.matches(call.scope)[1]["path_params"]
-            return await route.handler(call)
-        finally:
-            call.drop_body()  # A traceback may keep the call until the next full collection.
-            call.charge.release()
-
-    def _admit(self, entry: TableEntry, scope: Scope, size: int) -> MemoryCharge | None:
-        charge = MemoryCharge(self._memory)
-        try:
-            if entry.key != "none":
-                self._access.check(scope, entry.key)
-            charge.add(size)
-        except RouterError:
-            return None
-        return charge
+    def _run(self, route: Route | Mount, call: Call) -> Awaitable[int]:
+        if type(route) is not PlainRoute:
+            return self._through_fastapi(route, call)
+        if route.param_convertors and (found := route.path_regex.match(call.head.path)):
+            call.path_id = found[1]
+        return route.handler(call)
 
     def _entries_at(self, path: str, method: str) -> list[TableEntry]:
         """The route that takes this method, or else all that are at this path."""
@@ -216,23 +215,7 @@ class Application(FastAPI):
             raise NoRoute(f"There is no route {method} {quoted(path)}. {advice}")
         return entries
 
-    def _at_once(
-        self, entry: TableEntry, answer: AtOnce, scope: Scope, body: bytes
-    ) -> bytes | None:
-        """A request that fails here comes again the usual way, and gets its error there."""
-        try:
-            if entry.key != "none":
-                self._access.check(scope, entry.key)
-            reply = answer(scope, body)
-        except Exception:  # noqa: BLE001
-            return None
-        if reply is not None:
-            self._requests[entry.label, 200] += 1
-            self._journal.window.step.requests += 1
-        return reply
-
     async def _through_fastapi(self, route: Route | Mount, call: Call) -> int:
-        """Bodies are JSON whatever their Content-Type, as on the plain routes."""
         if call.body:
             max_work = self._groups.get(id(route), _UNGROUPED).max_work
             rest, tokens = call.utf8, None
@@ -241,20 +224,7 @@ class Application(FastAPI):
                 rest, tokens = await without_tokens(call.utf8, b"token_ids")
             call.charge.add(2 * await require_affordable(rest, max_work))
             call.charge.add(_PARSED_TOKEN_GROWTH * len(tokens or b""))
-        status = 500
-        unread = [{"type": "http.request", "body": call.utf8}]
-        headers = [JSON_TYPE, *(pair for pair in call.scope["headers"] if pair[0] != JSON_TYPE[0])]
-
-        async def receive() -> Message:
-            return unread.pop() if unread else await call.receive()
-
-        async def send(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await call.send(message)
-
-        await super().__call__({**call.scope, "headers": headers, "route": route}, receive, send)
-        return status
+        return await run_asgi(self, call, route=route)
 
 
 async def _run_found_route(scope: Scope, receive: Receive, send: Send) -> None:
@@ -272,10 +242,6 @@ async def _raise_as_ours(request: Request, error: Exception) -> Any:
     raise BadInput("bad_json", "The body cannot be read as UTF-8 JSON.")
 
 
-async def _give_up(send: Send, error: RouterError, record: RequestRecord, path: str) -> int:
-    """The server refuses a second reply, and cuts the one that has begun."""
-    record.on_refused(error)
-    with suppress(RuntimeError, TimeoutError):
-        async with asyncio.timeout(0):  # A client that has stopped reading is not waited for.
-            await send_error(send, error, record.id, path)
-    return error.status
+def _refuse(call: Call, error: RouterError) -> int:
+    call.record.on_refused(error)
+    return send_error(call.channel, error, call.record.id, call.head.path)

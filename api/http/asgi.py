@@ -1,119 +1,69 @@
-"""Plain ASGI, for routes where a framework would cost more than the work."""
+"""Runs a FastAPI route, which speaks ASGI, on a request that a front end has read."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+import asyncio
+from typing import Any
 
-import msgspec
-from starlette.types import Receive, Scope, Send
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message
 
-from router.core.errors import (
-    Overloaded,
-    RouterError,
-    Unauthorized,
-    Unavailable,
-    WrongMethod,
-)
-from router.core.memory import REQUEST_BYTES, IncomingBody, MemoryCharge
-from router.core.text import as_utf8_in_turns
-from router.telemetry.requests.record import RequestRecord
+from api.http.call import Call
+from api.http.channel import JSON_TYPE
+from api.http.head import Headers, RequestHead
 
-Headers = Sequence[tuple[bytes, bytes]]
-JSON_TYPE = (b"content-type", b"application/json")
-MSGPACK_ARRAYS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
-GATEWAY_RELAY = "kvrouter.gateway_relay"
-"""A key of the ASGI scope, set only for requests that a gateway puts to the endpoint picker."""
-# Anthropic's clients know a closed set of error types, which lacks the router's own for these.
-_ANTHROPIC_TYPES = {500: "api_error", 502: "api_error", 503: "overloaded_error"}
-_RETRY_AFTER = (b"retry-after", b"1")
+_HEAD = "kvrouter.head"
 
 
-class ClientLeft(Exception):
-    pass
+def head_of(request: Request) -> RequestHead:
+    return request.scope[_HEAD]  # type: ignore[no-any-return]
 
 
-@dataclass(slots=True)
-class Call:
-    """One request with its whole body, and the channels on which to answer it."""
-
-    scope: Scope
-    receive: Receive
-    send: Send
-    charge: MemoryCharge
-    record: RequestRecord
-    body: bytes = b""
-    utf8: bytes = b""
-    """The body for a JSON parser."""
-
-    async def read_body(self, max_bytes: int) -> None:
-        """Receive the body within the memory budget, and settle its encoding."""
-        promised = int(header(self.scope, b"content-length") or 0)
-        # An empty request is never refused, as it may be the one that releases a reservation.
-        incoming = IncomingBody(self.charge, max_bytes, promised) if promised else None
-        while True:
-            message = await self.receive()
-            if message["type"] != "http.request":
-                raise ClientLeft
-            if piece := message.get("body"):
-                incoming = incoming or IncomingBody(self.charge, max_bytes)
-                incoming.add(piece)
-            if not message.get("more_body"):
-                break
-        self.body = self.utf8 = incoming.take() if incoming else b""
-        if self.body and self.body[0] not in MSGPACK_ARRAYS:
-            self.utf8 = await as_utf8_in_turns(self.body, self.charge)
-
-    def keep_only(self, other_bytes: int) -> None:
-        """Parsing is over, so count only the body and these bytes that were made from it."""
-        copy_bytes = 0 if self.utf8 is self.body else len(self.utf8)
-        self.charge.settle(REQUEST_BYTES + len(self.body) + copy_bytes + other_bytes)
-
-    def drop_body(self, other_bytes: int = 0) -> None:
-        """The body will not be sent again."""
-        self.body = self.utf8 = b""
-        self.keep_only(other_bytes)
+async def run_asgi(app: ASGIApp, call: Call, **more_scope: Any) -> int:
+    """Return the reply's status. A body is JSON whatever its Content-Type, as on plain routes."""
+    head = call.head
+    scope = {
+        "type": "http",
+        "asgi": {"version": "3.0", "spec_version": "2.4"},
+        "method": head.method,
+        "path": head.path,
+        "query_string": head.query,
+        "headers": [JSON_TYPE, *(pair for pair in head.headers if pair[0] != JSON_TYPE[0])],
+        _HEAD: head,
+        **more_scope,
+    }
+    messages = _AsgiMessages(call)
+    await app(scope, messages.receive, messages.send)
+    return messages.status
 
 
-Handler = Callable[[Call], Awaitable[int]]
-"""Sends the reply, and returns its status."""
+class _AsgiMessages:
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._is_body_read = False
+        self._unsent_headers: Headers | None = None
+        self.status = 500
 
+    async def receive(self) -> Message:
+        if self._is_body_read:
+            await asyncio.Future()  # These routes are brief, so none is told of a disconnect.
+        self._is_body_read = True
+        return {"type": "http.request", "body": self._call.utf8}
 
-def header(scope: Scope, name: bytes) -> bytes | None:
-    for key, value in scope["headers"]:
-        if key == name:
-            return value  # type: ignore[no-any-return]
-    return None
-
-
-async def send_bytes(send: Send, status: int, body: bytes, headers: Headers = (JSON_TYPE,)) -> int:
-    length = (b"content-length", b"%d" % len(body))
-    await send({"type": "http.response.start", "status": status, "headers": [*headers, length]})
-    await send({"type": "http.response.body", "body": body})
-    return status
-
-
-def error_body(message: str, type: str, code: str, more: dict[str, str] | None = None) -> bytes:
-    text = message.encode(errors="replace").decode()
-    return msgspec.json.encode(
-        {"error": {"message": text, "type": type, "code": code}, **(more or {})}
-    )
-
-
-def error_headers(error: RouterError) -> Headers:
-    headers = [JSON_TYPE]
-    if isinstance(error, Overloaded | Unavailable):
-        headers.append(_RETRY_AFTER)
-    elif isinstance(error, Unauthorized):
-        headers.append((b"www-authenticate", b"Bearer"))
-    elif isinstance(error, WrongMethod):
-        headers.append((b"allow", error.allowed.encode()))
-    return headers
-
-
-async def send_error(send: Send, error: RouterError, request_id: str = "", path: str = "") -> int:
-    if path.startswith("/v1/messages"):
-        type = _ANTHROPIC_TYPES.get(error.status, error.type)
-        body = error_body(str(error), type, error.code, {"type": "error"})
-    else:
-        body = error_body(str(error), error.type, error.code)
-    named = [(b"x-request-id", request_id.encode())] if request_id else []
-    return await send_bytes(send, error.status, body, [*error_headers(error), *named])
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            self._unsent_headers = message["headers"]
+            return
+        channel = self._call.channel
+        body = message.get("body", b"")
+        is_last = not message.get("more_body")
+        headers = self._unsent_headers
+        self._unsent_headers = None
+        if headers is not None:
+            if is_last:
+                channel.send(self.status, body, headers)
+                return
+            channel.begin(self.status, headers)
+        if is_last:
+            channel.end(body)
+        elif not channel.write(body):
+            await channel.drain()

@@ -1,40 +1,36 @@
-"""uvicorn's HTTP connection, with limits on what an unfinished request may take.
+"""One client's HTTP/1.1 connection.
 
-It also declines upgrades. Java's HTTP client and `curl --http2` offer HTTP/2 with an ordinary
-request. The parser then skips the body, so the request is parsed again without the offer.
+An ASGI server's task, timer and messages for each request would cost more than routing it does.
 """
 
 import asyncio
+import logging
 import time
-from http import HTTPStatus
-from typing import Any
+from collections import deque
+from typing import Any, cast
 
-import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-
-from api.http.asgi import error_body
-from api.http.direct import DirectConnection
+from api.http.application import Application
+from api.http.call import error_body
+from api.http.channel import JSON_TYPE
+from api.http.exchange import ClientFlow, Exchange, head_lines
+from api.http.head import RequestHead
+from api.http.request_parser import MAX_HEAD_BYTES, MAX_HEADERS, RequestParser, StopParsing
 from api.http.watchdog import Watchdog
 from router.core.errors import BadInput
+from router.core.tasks import Tasks
 
-MAX_HEAD_BYTES = 64 << 10
-MAX_HEADERS = 256
-_ORDINARY_HEAD_BYTES = 8 << 10
-_BYTES_PER_HEADER = 160
+log = logging.getLogger(__name__)
 _MAX_PIPELINED = 32
-_MAX_PIECES_PER_READ = 4096
 _SLOWEST_BYTES_PER_SECOND = 1024
 _LINGER_SECONDS = 1.0
 _READER_PATIENCE = 3  # A reply may go unread for this many times the timeout.
+_ANSWER = head_lines(200, [JSON_TYPE], keeps_alive=True) + b"\r\ncontent-length: %d\r\n\r\n%b"
 
 
 def _refusal(status: int, code: str, message: str) -> bytes:
     body = error_body(message, BadInput.type, code)
-    head = (
-        f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
-        f"connection: close\r\ncontent-length: {len(body)}\r\n\r\n"
-    )
-    return head.encode() + body
+    headers = [JSON_TYPE, (b"content-length", b"%d" % len(body))]
+    return head_lines(status, headers, keeps_alive=False) + b"\r\n\r\n" + body
 
 
 _REFUSALS = {
@@ -58,119 +54,107 @@ _REFUSALS = {
 }
 
 
-class _StopParsing(Exception):
-    """Raised in a callback, as the parser has no other way to stop."""
+class Connection(asyncio.Protocol):
+    """Owns one client's socket: serves its requests in order, and holds it to its deadlines."""
 
+    _flow: ClientFlow
+    _transport: asyncio.Transport
 
-class Connection(DirectConnection):
-    """Owns one client's socket, and bounds the bytes and time of the request that is arriving."""
-
-    def __init__(self, watchdog: Watchdog, **uvicorns: Any) -> None:
-        super().__init__(**uvicorns)
+    def __init__(self, app: Application, watchdog: Watchdog, tasks: Tasks) -> None:
+        self._app = app
         self._watchdog = watchdog
+        self._tasks = tasks
+        self._parser = RequestParser(self)
+        self._exchanges: deque[Exchange] = deque()
+        """The one that is being served, and those that wait behind it."""
+        self._arriving: Exchange | None = None
+        """The one whose body is not yet whole. It may have been answered already."""
+        self._task: asyncio.Task[Any] | None = None
+        self._next_request: asyncio.Future[None] | None = None
+        self._is_refused = False
         self.active_at = time.monotonic()
         self.head_cost = 0
-        """The memory in the latest headers, if that is more than usual."""
         self._due_at: float | None = self.active_at + watchdog.timeout_seconds
-        self._in_body = False
-        self._unparsed_bytes = 0
-        """Bytes since the parser last finished something. It buffers a header until its end."""
-        self._other_bytes_in_read = 0
-        self._pieces_in_read = 0
-        self._stopped_by: str | None = None
         self._unsent_bytes = 0
         self._sent_at = self.active_at
 
     @property
-    def is_serving(self) -> bool:
-        return self.cycle is not None and not self.cycle.response_complete
-
-    @property
     def is_idle(self) -> bool:
-        return not (self.is_serving or self.transport.get_write_buffer_size())
+        return not (self._exchanges or self._transport.get_write_buffer_size())
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._flow = ClientFlow(self._transport)
         self._watchdog.add(self)
 
-    def connection_lost(self, exc: Exception | None) -> None:
+    def connection_lost(self, error: Exception | None) -> None:
         self._watchdog.remove(self)
-        self._unset_keepalive_if_required()  # Its timer would keep all of this in memory.
-        super().connection_lost(exc)
-        if self.cycle is not None:
-            self.cycle.body = bytearray()
+        self._parser.close()
+        del self._parser  # It refers back to this connection.
+        self._flow.on_room()
+        if self._exchanges:
+            self._exchanges[0].on_lost()
+        elif self._task:
+            self._task.cancel()
+
+    def pause_writing(self) -> None:
+        self._flow.on_full()
+
+    def resume_writing(self) -> None:
+        self._flow.on_room()
 
     def data_received(self, data: bytes) -> None:
-        if self._stopped_by:
+        if self._is_refused:
             return
-        self._unset_keepalive_if_required()
+        parser = self._parser
         self.active_at = now = time.monotonic()
-        self._pieces_in_read = 0
-        self._other_bytes_in_read = len(data)
-        self._unparsed_bytes += len(data)
-        if self._due_at is None:
-            self._due_at = now + self._watchdog.timeout_seconds
-        elif self._in_body:
-            earned = len(data) / _SLOWEST_BYTES_PER_SECOND
-            self._due_at = min(self._due_at + earned, now + self._watchdog.timeout_seconds)
-        self._parse(data)
-        if self._due_at is not None:
-            self._measure_unfinished()
-        if self._stopped_by:
-            self._refuse(self._stopped_by)
+        try:
+            parser.feed(data)
+        except StopParsing as stop:
+            self._refuse(stop.cause)
+        else:
+            if parser.is_unfinished:
+                self._put_off_deadline(len(data), now)
+        if parser.head_cost != self.head_cost:
+            self.head_cost = parser.head_cost
+            self._watchdog.note_growth(self.head_cost)
 
-    def on_message_begin(self) -> None:
-        if len(self.pipeline) >= _MAX_PIPELINED:
-            self._stop("pipeline_full")
-        if self._due_at is None:
-            self._due_at = self.active_at + self._watchdog.timeout_seconds
-        super().on_message_begin()
+    def on_request(
+        self, head: RequestHead, promised_bytes: int, body: bytes, is_whole: bool
+    ) -> None:
+        self._due_at = None
+        exchanges = self._exchanges
+        if exchanges:
+            if len(exchanges) > _MAX_PIPELINED:
+                raise StopParsing("pipeline_full")
+            self._flow.pause()
+        elif is_whole and head.keeps_alive and self._flow.has_room:
+            if answer := self._app.answer_at_once(head, body):
+                self._transport.write(_ANSWER % (len(answer), answer))
+                return
+        task = self._task = self._task or self._tasks.start(self._serve())
+        exchanges.append(Exchange(head, promised_bytes, self._flow, task, body, is_whole))
+        if not is_whole:
+            self._arriving = exchanges[-1]
+        if self._next_request and not self._next_request.done():
+            self._next_request.set_result(None)
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if self._in_body:  # Trailers are ignored, so that none can pass for a header.
-            return
-        if len(self.headers) >= MAX_HEADERS:
-            self._stop("headers_too_large")
-        super().on_header(name, value)
+    def on_more_body(self, body: bytes, is_last: bool) -> None:
+        assert self._arriving is not None
+        self._arriving.on_body(body, is_last)
+        if is_last:
+            self._arriving = self._due_at = None
 
-    def on_headers_complete(self) -> None:
-        self._measure_head()
-        self._unparsed_bytes = 0
-        if not self.parser.should_upgrade():
-            self._in_body = True
-            self._due_at = self.active_at + self._watchdog.timeout_seconds
-            self.begin_request()
-
-    def on_body(self, body: bytes) -> None:
-        self._unparsed_bytes = 0
-        self._other_bytes_in_read -= len(body)
-        self._pieces_in_read += 1
-        if self._pieces_in_read > _MAX_PIECES_PER_READ:
-            self._stop("tiny_chunks")
-        self.add_to_request(body)
-
-    def on_message_complete(self) -> None:
-        if self._in_body:
-            self._in_body = False
-            self._due_at = None
-            self._unparsed_bytes = 0
-            self.end_request()
-            if self.timeout_keep_alive_task is None and not self.is_serving:
-                self.on_response_complete()  # It was answered early, and is only now idle.
-
-    def on_response_complete(self) -> None:
-        if self.cycle is not None and self.cycle.response_complete and self.cycle.body:
-            self.cycle.body = bytearray()  # A refused request's body is never read.
-        super().on_response_complete()
-
-    begin_request = HttpToolsProtocol.on_headers_complete
-    add_to_request = HttpToolsProtocol.on_body
-    end_request = HttpToolsProtocol.on_message_complete
+    def close_when_idle(self) -> None:
+        if self._exchanges:
+            self._exchanges[-1].keeps_alive = False
+        else:
+            self._transport.close()
 
     def overdue(self, now: float) -> str | None:
         """Name the deadline that the client has missed, if any."""
         timeout = self._watchdog.timeout_seconds
-        unsent = self.transport.get_write_buffer_size()
+        unsent = self._transport.get_write_buffer_size()
         if not unsent or unsent != self._unsent_bytes:
             self._unsent_bytes = unsent
             self._sent_at = now
@@ -178,81 +162,80 @@ class Connection(DirectConnection):
             return "reply_unread"
         if self._due_at is None:
             return None
-        if self.flow.read_paused or self.pipeline or (self.is_serving and not self._in_body):
+        if self._flow.is_paused or self._has_whole_requests:
             self._due_at = now + timeout  # The client is waiting for us.
         return "request_timeout" if now > self._due_at else None
 
     def drop(self, cause: str) -> None:
-        if cause in _REFUSALS and self._may_answer() and self.scope is not None:
-            self.transport.write(_REFUSALS[cause])
-            self.transport.close()
-        if self.transport.get_write_buffer_size() or not self.transport.is_closing():
-            self.transport.abort()
+        if cause in _REFUSALS and self._may_refuse and self._parser.is_unfinished:
+            self._transport.write(_REFUSALS[cause])
+            self._transport.close()
+        if self._transport.get_write_buffer_size() or not self._transport.is_closing():
+            self._transport.abort()
 
-    def _parse(self, data: bytes) -> None:
-        while True:
-            try:
-                self.parser.feed_data(data)
-                return
-            except httptools.HttpParserError:
-                break
-            except httptools.HttpParserUpgrade as offer:
-                if self.parser.get_method() == b"CONNECT":
-                    break
-                data = self._head_without_offer() + data[offer.args[0] :]
-                self.parser = httptools.HttpRequestParser(self)
-                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's
-        self._stopped_by = self._stopped_by or "bad_http"
+    async def _serve(self) -> None:
+        """One task serves all of the connection's requests, which saves making one for each."""
+        loop = asyncio.get_running_loop()
+        exchanges = self._exchanges
+        flow = self._flow
+        try:
+            while True:
+                if not exchanges:
+                    self._next_request = loop.create_future()
+                    await self._next_request
+                if not flow.has_room:
+                    await flow.drain()
+                exchange = exchanges[0]
+                await self._app.serve(exchange.head, exchange)
+                if self._transport.is_closing() or not (
+                    exchange.is_complete and exchange.keeps_alive
+                ):
+                    return
+                exchanges.popleft()
+                self.active_at = time.monotonic()
+                if flow.is_paused and len(exchanges) < 2:
+                    flow.resume()
+        finally:
+            self._is_refused = True
+            self._task = self._arriving = None
+            exchanges.clear()
+            self._transport.close()
 
-    def _stop(self, cause: str) -> None:
-        self._stopped_by = cause
-        raise _StopParsing
+    @property
+    def _has_whole_requests(self) -> bool:
+        return bool(self._exchanges) and self._exchanges[0] is not self._arriving
 
-    def _measure_head(self) -> None:
-        size = len(self.url) + sum([len(name) + len(value) + 4 for name, value in self.headers])
-        if size > MAX_HEAD_BYTES:
-            self._stop("headers_too_large")
-        cost = size + len(self.headers) * _BYTES_PER_HEADER
-        self.head_cost = cost if cost > _ORDINARY_HEAD_BYTES else 0
-        if self.head_cost:
-            self._watchdog.note_growth(cost)
+    @property
+    def _may_refuse(self) -> bool:
+        """A refusal must not follow, or cut into, another reply to the same request."""
+        is_answered = self._arriving is not None and self._arriving.has_begun
+        return not (is_answered or self._has_whole_requests or self._transport.is_closing())
 
-    def _measure_unfinished(self) -> None:
-        if self._unparsed_bytes > MAX_HEAD_BYTES:
-            self._stopped_by = self._stopped_by or "headers_too_large"
-        cost = max(self._unparsed_bytes, self._other_bytes_in_read)
-        cost += len(self.headers or ()) * _BYTES_PER_HEADER
-        if cost > max(_ORDINARY_HEAD_BYTES, self.head_cost):
-            self.head_cost = cost
-            self._watchdog.note_growth(cost)
+    def _put_off_deadline(self, size: int, now: float) -> None:
+        """A head must arrive in time. A body earns more time as it arrives."""
+        latest = now + self._watchdog.timeout_seconds
+        if self._due_at is None:
+            self._due_at = latest
+        elif self._arriving:
+            self._due_at = min(self._due_at + size / _SLOWEST_BYTES_PER_SECOND, latest)
 
     def _refuse(self, cause: str) -> None:
         closed = self._watchdog.closed
         closed[cause] += 1
-        if cause == "bad_http" and closed[cause].bit_count() == 1:  # ever more rarely
-            self.logger.warning("A request was not valid HTTP/1.1. Is a client using https://?")
+        if cause == "bad_http" and closed[cause].bit_count() == 1:  # It is logged ever more rarely.
+            log.warning("A request was not valid HTTP/1.1. Is a client using https://?")
+        self._is_refused = True
         self._due_at = None
-        if self.is_serving and not self._in_body:
-            self.cycle.keep_alive = False  # The requests before it get their replies.
+        transport = self._transport
+        if self._has_whole_requests:  # The requests before it get their replies.
+            if self._arriving:
+                self._exchanges.pop()
+            self.close_when_idle()
             return
-        if self._may_answer():
-            self.transport.write(_REFUSALS[cause])
-        if self.is_serving or self.transport.is_closing() or not self.transport.can_write_eof():
-            self.transport.close()
+        if self._may_refuse:
+            transport.write(_REFUSALS[cause])
+        if self._exchanges or transport.is_closing() or not transport.can_write_eof():
+            transport.close()
         else:  # Closing with bytes unread would reset the connection, and lose the refusal.
-            self.transport.write_eof()
-            self.loop.call_later(_LINGER_SECONDS, self.transport.abort)
-
-    def _may_answer(self) -> bool:
-        """A refusal must not follow, or cut into, another reply to the same request."""
-        if self.transport.is_closing() or self.pipeline:
-            return False
-        if self.cycle is not None and self.cycle.scope is self.scope and self._in_body:
-            return not self.cycle.response_started
-        return not self.is_serving
-
-    def _head_without_offer(self) -> bytes:
-        version = self.parser.get_http_version().encode()
-        lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
-        lines += [b"%b: %b" % pair for pair in self.headers if pair[0] != b"upgrade"]
-        return b"\r\n".join([*lines, b"", b""])
+            transport.write_eof()
+            asyncio.get_running_loop().call_later(_LINGER_SECONDS, transport.abort)

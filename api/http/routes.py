@@ -7,14 +7,15 @@ from fastapi import APIRouter
 from fastapi.routing import APIRoute
 
 from api.http.access import Need
-from api.http.asgi import Handler
+from api.http.call import Handler
+from api.http.head import RequestHead
 
 Json = dict[str, Any]
 Key = Need | Literal["none"]
 Shape = type | Json
 """A msgspec `Struct`, or a JSON schema."""
-AtOnce = Callable[[Any, bytes], bytes | None]
-"""From a request's ASGI scope and body to a JSON reply. None means that it has changed nothing."""
+AtOnce = Callable[[RequestHead, bytes], bytes | None]
+"""From a request's head and body to a JSON reply. None means that it has changed nothing."""
 SCHEMA_REFERENCE = "#/components/schemas/{name}"
 _PYDANTIC_WORK = 1 << 20  # Each value may become an error, which costs far more than parsing it.
 
@@ -92,7 +93,7 @@ class Routes(APIRouter):
 
 
 class PlainRoute(APIRoute):
-    """A route whose handler speaks ASGI itself."""
+    """A route whose handler answers a `Call` itself. Its path has at most one parameter."""
 
     handler: Handler
     forwards: bool

@@ -18,6 +18,7 @@ class Watched(Protocol):
     def is_idle(self) -> bool: ...
     def overdue(self, now: float) -> str | None: ...
     def drop(self, cause: str) -> None: ...
+    def close_when_idle(self) -> None: ...
 
 
 class Watchdog:
@@ -30,6 +31,7 @@ class Watchdog:
     def __init__(
         self,
         timeout_seconds: float,
+        keep_alive_seconds: float,
         allowance_bytes: int,
         most_connections: int,
         connection_bytes: int,
@@ -37,12 +39,20 @@ class Watchdog:
     ) -> None:
         """`closed` is counted up by cause."""
         self.timeout_seconds = timeout_seconds
+        self._keep_alive_seconds = keep_alive_seconds
         self.closed = closed
         self._allowance_bytes = allowance_bytes
         self._most_connections = most_connections
         self._connection_bytes = connection_bytes
         self._connections: set[Watched] = set()
         self._grown_bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._connections)
+
+    def close_all_when_idle(self) -> None:
+        for connection in list(self._connections):
+            connection.close_when_idle()
 
     def add(self, connection: Watched) -> None:
         if len(self._connections) >= self._most_connections:
@@ -66,7 +76,11 @@ class Watchdog:
         for connection in list(self._connections):
             if cause := connection.overdue(now):
                 self._drop(connection, cause)
-            elif connection.is_idle:
+            elif not connection.is_idle:
+                continue
+            elif now - connection.active_at > self._keep_alive_seconds:
+                connection.close_when_idle()
+            else:
                 idle.append(connection)
         self._shed(idle, now)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from api.http.asgi import Headers
+from api.http.head import Headers
 from api.picker import ext_proc_pb2 as pb
 
 # The gateway frames each of its connections itself, so these headers are left to it.

@@ -2,12 +2,12 @@
 
 import time
 
-from api.http.asgi import Call, header
+from api.http.call import Call
 from api.picker.endpoints import EndpointSubset, endpoint_of
 from api.picker.stream import GatewayStream, ReplyHead
-from api.proxy.headers import for_client, for_worker
+from api.proxy.headers import REQUEST_ID, Forwarded, for_client, for_worker
 from router.policy.decision import Decision
-from router.scheduling.clock import WorkerLost, while_worker_lives
+from router.scheduling.clock import WorkerLost, WorkerWatch
 from router.scheduling.faults import Fault, fault_of_status
 from router.scheduling.misrouting import REFUSALS
 from router.scheduling.tracker import RequestTracker
@@ -19,7 +19,7 @@ class GatewayRelay:
     """Owns one request's pick, and tells its tracker what the gateway reports of the reply."""
 
     def __init__(
-        self, stream: GatewayStream, call: Call, headers: dict[str, str], tracker: RequestTracker
+        self, stream: GatewayStream, call: Call, headers: Forwarded, tracker: RequestTracker
     ) -> None:
         self._stream = stream
         self._call = call
@@ -34,7 +34,7 @@ class GatewayRelay:
         """Serve the tracker's assignment. Retries are the gateway's, so this is the only one."""
         tracker = self._tracker
         try:
-            async with while_worker_lives(tracker):
+            with WorkerWatch(tracker, self._call.channel.task):
                 return await self._relay()
         except WorkerLost as lost:
             if tracker.has_reply_begun:
@@ -62,7 +62,7 @@ class GatewayRelay:
             tracker.on_last_failure(decision.target.worker, why, time.monotonic(), fault)
         else:
             tracker.on_status(head.status)
-        request_id = self._headers["x-request-id"]
+        request_id = self._headers[REQUEST_ID]
         held_seconds = tracker.record.held_seconds(time.monotonic())
         await stream.send_reply_head(for_client(head.headers, decision, request_id, held_seconds))
         if head.status in REFUSALS:
@@ -83,18 +83,15 @@ class GatewayRelay:
 
         await self._stream.relay_reply(keep, judge)
 
-    def _worker_headers(self, decision: Decision) -> dict[str, str]:
+    def _worker_headers(self, decision: Decision) -> Forwarded:
         """A worker's key is never given out, since any caller of the picker could read it."""
-        headers = for_worker(self._headers, decision)
-        client = decision.target.worker.client
-        if client and client.key:
-            del headers["authorization"]
-            own = self._headers.get("authorization")
-            is_known = (
-                header(self._call.scope, b"authorization") == b"Bearer " + client.key.encode()
-            )
-            if own or is_known:
-                headers["authorization"] = own or f"Bearer {client.key}"
+        worker = decision.target.worker
+        headers = for_worker(self._headers, worker, decision.rank_header)
+        if worker.client and worker.client.key:
+            workers_key = headers.pop(b"authorization")
+            own = self._headers.get(b"authorization")
+            if own or self._call.head.header(b"authorization") == workers_key:
+                headers[b"authorization"] = own or workers_key
         return headers
 
     def _is_workers_reply(self, head: ReplyHead) -> bool:

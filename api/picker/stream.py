@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import grpc
-from starlette.types import Scope
 
-from api.http.asgi import ClientLeft, Headers
+from api.http.channel import ClientLeft
+from api.http.head import Headers, RequestHead
 from api.picker import ext_proc_pb2 as pb
 from api.picker.messages import metadata_value, replace_headers, split_headers
 from router.core.errors import RouterError
@@ -81,8 +81,7 @@ class GatewayStream:
         """Whether the gateway passes a reply as it comes, so that its first token can be seen."""
         return self._reply_mode in (pb.FULL_DUPLEX_STREAMED, pb.STREAMED)
 
-    async def read_head(self) -> Scope:
-        """Returns the request line and headers in ASGI's shape, which the proxy's helpers read."""
+    async def read_head(self) -> RequestHead:
         message = await self._read_in_time()
         if not message.HasField("request_headers"):
             advice = "Set the gateway's request_header_mode to SEND."
@@ -94,13 +93,10 @@ class GatewayStream:
         self._note_subset(message)
         pseudo, self._headers = split_headers(message.request_headers)
         path, _, query = pseudo.get(":path", b"").partition(b"?")
-        return {
-            "type": "http",
-            "method": pseudo.get(":method", b"").decode("latin-1"),
-            "path": unquote(path.decode("latin-1")),
-            "query_string": query,
-            "headers": self._headers,
-        }
+        method = pseudo.get(":method", b"").decode("latin-1")
+        return RequestHead(
+            method, unquote(path.decode("latin-1")), query, self._headers, is_from_gateway=True
+        )
 
     async def read_body_piece(self) -> tuple[bytes, bool]:
         """Returns the next piece of the request's body, and whether more follow."""
@@ -135,10 +131,9 @@ class GatewayStream:
             if self.on_lost:
                 self.on_lost()
 
-    async def send_pick(self, endpoint: str, headers: Mapping[str, str], body: bytes) -> None:
+    async def send_pick(self, endpoint: str, headers: Mapping[bytes, bytes], body: bytes) -> None:
         """Sends the request on to `endpoint`, with these headers in place of the client's."""
-        wanted = [(name.encode("latin-1"), text.encode()) for name, text in headers.items()]
-        wanted.append((_DESTINATION.encode(), endpoint.encode()))
+        wanted = [*headers.items(), (_DESTINATION.encode(), endpoint.encode())]
         is_buffered = self._request_mode == pb.BUFFERED
         message = pb.ProcessingResponse()
         answer = (message.request_body if is_buffered else message.request_headers).response

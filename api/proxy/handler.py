@@ -4,10 +4,10 @@ import time
 from functools import partial
 
 from api.http.access import Access
-from api.http.asgi import GATEWAY_RELAY, Call, header
-from api.http.departure import while_client_stays
+from api.http.call import Call
+from api.http.channel import ClientWatch
 from api.http.routes import Routes
-from api.proxy.headers import forwardable, log_fields
+from api.proxy.headers import from_client, log_fields
 from api.proxy.relay import AttemptFailed, Relay, WholeReply
 from api.proxy.upstream import Upstream
 from router.core.errors import NotFound, Unavailable
@@ -38,7 +38,7 @@ class Proxy:
     ) -> None:
         self._parser = parser
         self._tracking = tracking
-        self._upstream = upstream
+        self._new_relay = partial(Relay, upstream)
         self._access = access
 
     def routes(self) -> Routes:
@@ -61,21 +61,26 @@ class Proxy:
         """Parse the body, wait for a worker, relay its reply, and try another if it fails."""
         arrived_at = time.monotonic()
         record = call.record
-        with while_client_stays(call):
-            request = await self._parse(api, call)
+        with ClientWatch(call.channel):
+            tenant = self._access.tenant_of(call.head)
+            if api.reads_as == "form":
+                content_type = call.head.header(b"content-type", b"").decode("latin-1")
+                request = self._parser.parse_form(api, call.body, content_type, tenant)
+            else:
+                request = await self._parser.parse(api, call.utf8, tenant, call.charge)
             if request.salted_body:
                 call.body = call.utf8 = request.salted_body
                 request.salted_body = None
             call.keep_only(request.memory_bytes)
             record.on_parsed(request.question, time.monotonic())
             # The router's own keys stay here. Any other may be the engine's, and goes on.
-            has_our_key = bool(self._access.keys_held(call.scope))
-            headers = forwardable(call.scope, has_our_key, record.id, api.reads_as != "form")
+            has_our_key = bool(self._access.keys_held(call.head))
+            headers = from_client(call.head, has_our_key, record.id, api.reads_as != "form")
             tracker = RequestTracker(
-                self._tracking, request, arrived_at, log_fields(headers), record
+                self._tracking, request, arrived_at, partial(log_fields, headers), record
             )
             # Behind a gateway, the picker's relay moves the bytes, and makes only one attempt.
-            new_relay = call.scope.get(GATEWAY_RELAY) or partial(Relay, self._upstream)
+            new_relay = call.channel.new_relay or self._new_relay
             relay: Relay = new_relay(call, headers, tracker)
             last_reply: WholeReply | None = None
             try:
@@ -87,7 +92,7 @@ class Proxy:
                             raise
                         break  # The failures say more than that no worker is left.
                     if record.traceparent:
-                        headers["traceparent"] = record.traceparent
+                        headers[b"traceparent"] = record.traceparent.encode()
                     try:
                         return await relay.attempt()
                     except AttemptFailed as failure:
@@ -99,11 +104,4 @@ class Proxy:
                 tracker.finish(time.monotonic())
             if last_reply is None:
                 raise tracker.error()
-            return await relay.send_whole(last_reply)
-
-    async def _parse(self, api: Api, call: Call) -> ParsedRequest:
-        tenant = self._access.tenant_of(call.scope)
-        if api.reads_as != "form":
-            return await self._parser.parse(api, call.utf8, tenant, call.charge)
-        content_type = (header(call.scope, b"content-type") or b"").decode("latin-1")
-        return self._parser.parse_form(api, call.body, content_type, tenant)
+            return call.channel.send(*last_reply)

@@ -1,8 +1,6 @@
 """Which headers pass between a client and a worker."""
 
-from starlette.types import Scope
-
-from api.http.asgi import Headers
+from api.http.head import Headers, RequestHead
 from router.fleet.worker import RANK_HEADER, Worker
 from router.policy.decision import Decision
 
@@ -24,74 +22,74 @@ _STEERING = (
     b"x-override-disagg-",
     b"x-override-routed-",
 )
-_CREDENTIALS = (b"authorization", b"x-api-key")
+_RANK_HEADER = RANK_HEADER.encode()
+REQUEST_ID = b"x-request-id"
+Forwarded = dict[bytes, bytes]
 
 
-def _named_in_connection(headers: Headers) -> list[bytes]:
+def _for_one_hop(headers: Headers, always: frozenset[bytes]) -> frozenset[bytes]:
     """`Connection` names further headers that are meant for one hop only."""
-    values = [value.lower() for name, value in headers if name == b"connection"]
-    return [name.strip() for value in values for name in value.split(b",")]
+    for name, value in headers:
+        if name == b"connection":
+            always = always.union(map(bytes.strip, value.lower().split(b",")))
+    return always
 
 
-def forwardable(
-    scope: Scope, drop_credentials: bool, request_id: str, is_json: bool = True
-) -> dict[str, str]:
-    given: Headers = scope["headers"]
-    named = _named_in_connection(given)
-    headers: dict[str, str] = {}
+def _forwardable(given: Headers) -> Forwarded:
+    dropped = _for_one_hop(given, _NOT_FORWARDED)
+    headers: Forwarded = {}
     for name, value in given:
-        if (
-            name in _NOT_FORWARDED
-            or name in named
-            or name.replace(b"_", b"-").startswith(_STEERING)
-        ):
-            continue
-        if not (drop_credentials and name in _CREDENTIALS):
-            key, text = name.decode("latin-1"), value.decode(errors="replace")
-            headers[key] = f"{headers[key]}, {text}" if key in headers else text
-    if not headers.get("x-request-id"):
-        headers["x-request-id"] = request_id
-    if is_json and "json" not in headers.get("content-type", ""):
-        headers["content-type"] = "application/json"
+        if name not in dropped and not name.replace(b"_", b"-").startswith(_STEERING):
+            headers[name] = headers[name] + b", " + value if name in headers else value
     return headers
 
 
-def with_key(forwarded: dict[str, str], worker: Worker) -> dict[str, str]:
-    headers, client = dict(forwarded), worker.client
-    if client and client.key:
-        headers.pop("x-api-key", None)
-        headers["authorization"] = f"Bearer {client.key}"
+def from_client(
+    head: RequestHead, drop_credentials: bool, request_id: str, is_json: bool = True
+) -> Forwarded:
+    if head.forwardable is None:
+        head.forwardable = _forwardable(head.headers)
+    headers = head.forwardable.copy()
+    if drop_credentials:
+        headers.pop(b"authorization", None)
+        headers.pop(b"x-api-key", None)
+    if not headers.get(REQUEST_ID):
+        headers[REQUEST_ID] = request_id.encode()
+    if is_json and b"json" not in headers.get(b"content-type", b""):
+        headers[b"content-type"] = b"application/json"
     return headers
 
 
-def for_worker(forwarded: dict[str, str], decision: Decision) -> dict[str, str]:
-    headers = with_key(forwarded, decision.target.worker)
-    if rank := decision.rank_header:
-        headers[RANK_HEADER] = rank
+def for_worker(forwarded: Forwarded, worker: Worker, rank: str | None = None) -> Forwarded:
+    headers = forwarded.copy()
+    if worker.client and worker.client.key:
+        headers.pop(b"x-api-key", None)
+        headers[b"authorization"] = b"Bearer " + worker.client.key.encode()
+    if rank:
+        headers[_RANK_HEADER] = rank.encode()
     return headers
 
 
-def from_worker(replied: Headers, worker: Worker, request_id: str) -> list[tuple[bytes, bytes]]:
-    named = _named_in_connection(replied)
+def from_worker(replied: Headers, worker: Worker, request_id: bytes) -> list[tuple[bytes, bytes]]:
+    names = dict(replied)
+    dropped = _for_one_hop(replied, _HOP_BY_HOP) if b"connection" in names else _HOP_BY_HOP
     headers = [
-        (name, value)
-        for name, value in replied
-        if name not in _HOP_BY_HOP and name not in named and not name.startswith(b"x-kvrouter-")
+        pair for pair in replied if pair[0] not in dropped and not pair[0].startswith(b"x-kvrouter-")
     ]
-    if all(name != b"x-request-id" for name, _ in headers):
-        headers.append((b"x-request-id", request_id.encode()))
+    if REQUEST_ID not in names or REQUEST_ID in dropped:
+        headers.append((REQUEST_ID, request_id))
     headers.append((b"x-kvrouter-worker", worker.header_id))
     return headers
 
 
 def for_client(
-    replied: Headers, decision: Decision, request_id: str, held_seconds: float = 0.0
+    replied: Headers, decision: Decision, request_id: bytes, held_seconds: float = 0.0
 ) -> list[tuple[bytes, bytes]]:
     headers = from_worker(replied, decision.target.worker, request_id)
-    headers += [
+    headers += (
         (b"x-kvrouter-overlap-tokens", b"%d" % (decision.prefill or decision).overlap_tokens),
         (b"x-kvrouter-reason", decision.reason.encode()),
-    ]
+    )
     if held_seconds:
         headers.append((b"x-kvrouter-held-seconds", b"%.3f" % held_seconds))
     if decision.prefill:
@@ -99,9 +97,9 @@ def for_client(
     return headers
 
 
-def log_fields(forwarded: dict[str, str]) -> dict[str, str | None]:
+def log_fields(forwarded: Forwarded) -> dict[str, str | None]:
     """What ties a log line to the client's request."""
     return {
-        "request_id": forwarded["x-request-id"][:200],
-        "traceparent": forwarded.get("traceparent", "")[:200] or None,
+        "request_id": forwarded[REQUEST_ID].decode(errors="replace")[:200],
+        "traceparent": forwarded.get(b"traceparent", b"").decode(errors="replace")[:200] or None,
     }

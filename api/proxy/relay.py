@@ -3,19 +3,16 @@
 import asyncio
 import logging
 import time
-from functools import partial
 from typing import NamedTuple
 
-from api.http.asgi import Call, send_bytes
-from api.http.direct import connection_of
+from api.http.call import Call
 from api.proxy import handshake
-from api.proxy.headers import for_client, for_worker, log_fields
-from api.proxy.reply import BadReply, Reply
-from api.proxy.upstream import ConnectTimeout, NotConnected, Upstream
-from router.fleet.client import describe
+from api.proxy.headers import REQUEST_ID, Forwarded, for_client, for_worker, log_fields
+from api.proxy.reply import Reply
+from api.proxy.upstream import ConnectTimeout, NotConnected, Upstream, why_failed
 from router.fleet.worker import Worker
 from router.policy.decision import Decision
-from router.scheduling.clock import WorkerLost, while_worker_lives
+from router.scheduling.clock import WorkerLost, WorkerWatch
 from router.scheduling.faults import Fault, fault_of_error, fault_of_status
 from router.scheduling.misrouting import REFUSALS
 from router.scheduling.tracker import RequestTracker
@@ -26,8 +23,8 @@ _LARGEST_KEPT_REPLY_BYTES = 16 << 20
 
 class WholeReply(NamedTuple):
     status: int
-    headers: list[tuple[bytes, bytes]]
     body: bytes
+    headers: list[tuple[bytes, bytes]]
 
 
 class AttemptFailed(Exception):
@@ -49,7 +46,7 @@ class Relay:
         self,
         upstream: Upstream,
         call: Call,
-        headers: dict[str, str],
+        headers: Forwarded,
         tracker: RequestTracker,
     ) -> None:
         self._upstream = upstream
@@ -59,37 +56,34 @@ class Relay:
 
     async def attempt(self) -> int:
         """Serve the tracker's present assignment. Return the status that the client got."""
+        tracker = self._tracker
+        decision = tracker.assignment.decision
         try:
-            return await self._attempt_while_workers_live()
+            try:
+                with WorkerWatch(tracker, self._call.channel.task):
+                    if decision.prefill:
+                        return await self._split(decision, decision.prefill)
+                    return await self._relay(decision, self._call.body)
+            except WorkerLost as lost:
+                raise AttemptFailed(lost.worker, str(lost), Fault.LOST) from None
         except AttemptFailed as failure:
-            if not self._tracker.has_reply_begun:
+            if not tracker.has_reply_begun:
                 raise
-            # With no closing chunk the server drops the connection, so the client can tell.
-            self._tracker.on_cut(str(failure), time.monotonic(), failure.fault, failure.worker)
-            return 502
+            tracker.on_cut(str(failure), time.monotonic(), failure.fault, failure.worker)
+            return 502  # The reply is never ended, so the client can tell that it was cut.
 
-    async def _attempt_while_workers_live(self) -> int:
-        try:
-            async with while_worker_lives(self._tracker):
-                return await self._attempt()
-        except WorkerLost as lost:
-            raise AttemptFailed(lost.worker, str(lost), Fault.LOST) from None
-
-    async def _attempt(self) -> int:
-        decision = self._tracker.assignment.decision
-        if decision.prefill is None:
-            return await self._relay(decision, self._call.body)
+    async def _split(self, decision: Decision, prefill: Decision) -> int:
         # Each leg's body is a copy of the client's, and lives only until that leg is answered.
         self._call.keep_only(self._tracker.request.memory_bytes + len(self._call.utf8))
         if decision.target.worker.needs_prefiller:
-            return await self._split_at_once(decision, decision.prefill)
-        return await self._split_in_turn(decision, decision.prefill)
+            return await self._split_at_once(decision, prefill)
+        return await self._split_in_turn(decision, prefill)
 
     async def _split_in_turn(self, decode: Decision, prefill: Decision) -> int:
         """vLLM's prefill worker answers with what the decoder needs to fetch its blocks."""
         reply = await self._prefill(prefill, handshake.prefill_body(self._call.utf8))
         if reply.status >= 300:
-            return await self.send_whole(reply)
+            return self._call.channel.send(*reply)
         return await self._relay(decode, self._body_for_decoder(reply.body))
 
     async def _split_at_once(self, decode: Decision, prefill: Decision) -> int:
@@ -108,7 +102,7 @@ class Relay:
                     leg.exception()  # Reading it keeps the second failure out of the log.
         if self._tracker.has_reply_begun:
             raise AttemptFailed(prefill.target.worker, f"it answered {reply.status}", Fault.FAILED)
-        return await self.send_whole(reply)
+        return self._call.channel.send(*reply)
 
     async def _prefill(self, leg: Decision, body: bytes) -> WholeReply:
         with await self._post(leg, body) as response:
@@ -123,32 +117,26 @@ class Relay:
             self._tracker.on_no_handover(time.monotonic())
         return handed_over or self._call.body
 
-    async def send_whole(self, reply: WholeReply) -> int:
-        return await send_bytes(self._call.send, reply.status, reply.body, reply.headers)
-
     async def _post(self, leg: Decision, body: bytes) -> Reply:
         worker = leg.target.worker
-        scope = self._call.scope
-        query = scope["query_string"].decode("latin-1")
-        target = f"{scope['path']}?{query}" if query else scope["path"]
-        headers = for_worker(self._headers, leg)
-        post = partial(self._upstream.request, "POST", worker.spec.url or "", target, headers, body)
+        headers = for_worker(self._headers, worker, leg.rank_header)
+        request = (worker.spec.url or "", self._call.head, headers, body)
         try:
             try:
-                return await post()
+                return await self._upstream.request(*request)
             except ConnectTimeout:
                 if not self._tracker.may_reconnect(worker):
                     raise
-                return await post()
+                return await self._upstream.request(*request)
         except OSError as error:
             cause = error.cause if isinstance(error, NotConnected) else error
             fault = fault_of_error(cause, was_sent=not isinstance(error, NotConnected))
-            raise AttemptFailed(worker, _why(cause), fault) from None
+            raise AttemptFailed(worker, why_failed(error), fault) from None
 
     def _reply_headers(self, response: Reply) -> list[tuple[bytes, bytes]]:
         decision = self._tracker.assignment.decision
         held_seconds = self._tracker.record.held_seconds(time.monotonic())
-        return for_client(response.headers, decision, self._headers["x-request-id"], held_seconds)
+        return for_client(response.headers, decision, self._headers[REQUEST_ID], held_seconds)
 
     async def _read_whole(self, response: Reply, leg: Decision) -> WholeReply:
         """Raises `AttemptFailed`, with the reply, if it is not one for the client."""
@@ -156,9 +144,8 @@ class Relay:
         try:
             body = await response.read(_LARGEST_KEPT_REPLY_BYTES)
         except OSError as error:
-            raise AttemptFailed(worker, _why(error), Fault.FAILED) from None
-        headers = [pair for pair in self._reply_headers(response) if pair[0] != b"content-length"]
-        reply = WholeReply(response.status, headers, body)
+            raise AttemptFailed(worker, why_failed(error), Fault.FAILED) from None
+        reply = WholeReply(response.status, body, self._reply_headers(response))
         fault = fault_of_status(reply.status)
         if reply.status in REFUSALS:
             fault = self._tracker.fault_of_refusal(leg, reply.status, body)
@@ -168,27 +155,31 @@ class Relay:
 
     async def _relay(self, decision: Decision, body: bytes) -> int:
         tracker = self._tracker
-        send = self._call.send
+        channel = self._call.channel
         # Leaving this block early closes the connection, which is what stops the engine.
         with await self._post(decision, body) as response:
             status = response.status
             if status in REFUSALS or fault_of_status(status):
                 refusal = await self._read_whole(response, decision)
                 tracker.on_status(status)
-                return await self.send_whole(refusal)
+                return self._call.channel.send(*refusal)
             del body  # The client is about to get this reply, so there will be no retry.
             self._call.drop_body(tracker.request.memory_bytes)
             headers = self._reply_headers(response)
-            if response.is_whole:
-                connection_of(self._call.scope).expect_whole_reply()
-            await send({"type": "http.response.start", "status": status, "headers": headers})
             tracker.on_status(status)
-            try:
-                last = await self._pass_chunks(response)
-            except OSError as error:
-                raise AttemptFailed(decision.target.worker, _why(error), Fault.FAILED) from None
+            if is_whole := response.is_whole:
+                last = response.take()
+            else:
+                channel.begin(status, headers)
+                last = await self._pass_chunks(response, decision)
+        # The last chunk goes last, since a client that has it may ask what the reply taught us.
+        if last:
+            tracker.on_chunk(last)
         tracker.on_end(time.monotonic())
-        await send({"type": "http.response.body", "body": last})
+        if is_whole:
+            channel.send(status, last, headers)
+        else:
+            channel.end(last)
         if log.isEnabledFor(logging.DEBUG):
             worker_id = decision.target.worker.id
             fields = {"worker": worker_id, "status": status, "reason": decision.reason}
@@ -196,20 +187,18 @@ class Relay:
             log.debug("Proxied %s", tracker.request.api.name, extra=extra)
         return status
 
-    async def _pass_chunks(self, response: Reply) -> bytes:
-        """Return the last chunk unsent, since a client that has it may ask what it taught us."""
+    async def _pass_chunks(self, response: Reply, decision: Decision) -> bytes:
+        """Return the last chunk unsent."""
         on_chunk = self._tracker.on_chunk
-        client = connection_of(self._call.scope)
-        write_chunk = client.write_chunk
+        write = self._call.channel.write
 
         def pass_on(chunk: bytes) -> bool:
             on_chunk(chunk)
-            return write_chunk(chunk)
+            return write(chunk)
 
-        if last := await response.stream(pass_on, client.drain):
-            on_chunk(last)
-        return last
+        try:
+            return await response.stream(pass_on, self._call.channel.drain)
+        except OSError as error:
+            raise AttemptFailed(decision.target.worker, why_failed(error), Fault.FAILED) from None
 
 
-def _why(error: OSError) -> str:
-    return str(error) if isinstance(error, BadReply) else describe(error)

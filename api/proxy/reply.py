@@ -30,7 +30,6 @@ class Reply:
         self._connection = connection
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._chunks: list[bytes] = []
-        self._unread_bytes = 0
         self._framing_bytes = 0
         self._is_reusable = False
         self._error: Exception | None = None
@@ -43,19 +42,15 @@ class Reply:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    async def head(self) -> None:
-        while not self.status:
-            await self._progress()
-
     async def read(self, limit: int) -> bytes:
         body = bytearray()
         while True:
-            body += self._take()
+            body += self.take()
             if len(body) > limit:
                 raise BadReply(f"it answered {self.status} at great length")
             if self.is_whole:
                 return bytes(body)
-            await self._progress()
+            await self.progress()
 
     async def stream(self, sink: Sink, drain: Callable[[], Awaitable[None]]) -> bytes:
         """Give each chunk to `sink` as it arrives, but for the last, which is returned.
@@ -63,14 +58,28 @@ class Reply:
         When the sink is full, the worker's socket is left unread until `drain` returns.
         """
         while not self.is_whole:
-            if self._chunks and not sink(self._take()):
+            if self._chunks and not sink(self.take()):
                 await drain()
                 continue
             self._sink = sink
-            await self._progress()
+            await self.progress()
             if not self.is_whole:
                 await drain()
-        return self._take()
+        return self.take()
+
+    def take(self) -> bytes:
+        """The body that has arrived, and has not been taken yet."""
+        body = b"".join(self._chunks)
+        self._chunks.clear()
+        return body
+
+    def progress(self) -> Awaitable[None]:
+        """Wait until there is something new for the request's task."""
+        if self._error:
+            raise self._error
+        self._connection.resume()
+        self._waiter = self._connection.loop.create_future()
+        return self._waiter
 
     def fail(self, error: Exception) -> None:
         """Have whoever awaits this reply raise `error`, unless the reply is whole."""
@@ -100,12 +109,12 @@ class Reply:
         if self._framing_bytes > _MAX_FRAMING_BYTES:
             self.fail(BadReply("its headers are too long"))
         if self._sink is None or self.is_whole:
-            if self._unread_bytes > _MAX_UNREAD_BYTES and not self.is_whole:
+            if not self.is_whole and sum(map(len, self._chunks)) > _MAX_UNREAD_BYTES:
                 self._connection.pause()
             self._wake()
         elif self._chunks:
             try:
-                if not self._sink(self._take()):
+                if not self._sink(self.take()):
                     self._connection.pause()
                     self._wake()
             except Exception as error:  # noqa: BLE001  (It is raised again in the request's task.)
@@ -142,25 +151,10 @@ class Reply:
 
     def on_body(self, body: bytes) -> None:
         self._framing_bytes = 0
-        self._unread_bytes += len(body)
         self._chunks.append(body)
 
     def on_message_complete(self) -> None:
         self.is_whole = bool(self.status)
-
-    def _take(self) -> bytes:
-        chunks = self._chunks
-        self._chunks = []
-        self._unread_bytes = 0
-        return b"".join(chunks)
-
-    async def _progress(self) -> None:
-        """Wait until there is something new for the request's task."""
-        if self._error:
-            raise self._error
-        self._connection.resume()
-        self._waiter = asyncio.get_running_loop().create_future()
-        await self._waiter
 
     def _wake(self) -> None:
         self._sink = None
@@ -174,6 +168,7 @@ class WorkerConnection(asyncio.Protocol):
     _transport: asyncio.Transport
 
     def __init__(self, on_idle: Callable[["WorkerConnection"], None]) -> None:
+        self.loop = asyncio.get_running_loop()
         self._on_idle = on_idle
         self._reply: Reply | None = None
         self._is_paused = False

@@ -1,22 +1,23 @@
 """Forwards requests that do not run the model: counting tokens, and stored responses."""
 
+import asyncio
+from collections import Counter
 from functools import partial
 
-import aiohttp
-from yarl import URL
-
 from api.http.access import Access
-from api.http.asgi import Call
-from api.http.departure import while_client_stays
+from api.http.call import Call
+from api.http.channel import ClientWatch
 from api.http.routes import Routes
-from api.proxy.headers import forwardable, from_worker, with_key
+from api.proxy.headers import REQUEST_ID, for_worker, from_client, from_worker
+from api.proxy.reply import BadReply
+from api.proxy.upstream import Upstream, why_failed
 from router.core.errors import WorkerFailed
-from router.fleet.client import CONNECT_SECONDS, describe
 from router.fleet.fleet import Fleet
 from router.fleet.worker import Worker
 from router.prompts.apis import TOKENIZER_ROUTES
 from router.prompts.body import BodyParser
 from router.responses.homes import ResponseHomes
+from router.scheduling.faults import fault_of_status
 from router.scheduling.unscheduled import home_unavailable, home_worker, tokenizing_workers
 
 _STORED_RESPONSE = "/v1/responses/{response_id}"
@@ -31,10 +32,9 @@ _ID_PARAMETER = {
     "required": True,
     "schema": {"type": "string"},
 }
-_TOKENIZER_TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=30)
+_TOKENIZER_SILENCE_SECONDS = 30.0
 # A background response can be fetched as a stream, which is silent while its request queues.
-_STORED_TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=600)
-_CONNECTION_ERRORS = (aiohttp.ClientError, OSError)
+_STORED_SILENCE_SECONDS = 600.0
 
 
 class UnscheduledProxy:
@@ -45,13 +45,15 @@ class UnscheduledProxy:
         fleet: Fleet,
         parser: BodyParser,
         homes: ResponseHomes,
-        http: aiohttp.ClientSession,
+        upstream: Upstream,
         access: Access,
+        fallbacks: Counter[str],
     ) -> None:
         self._fleet = fleet
         self._parser = parser
         self._homes = homes
-        self._http = http
+        self._upstream = upstream
+        self._fallbacks = fallbacks
         self._access = access
 
     def routes(self) -> Routes:
@@ -65,58 +67,46 @@ class UnscheduledProxy:
         return routes
 
     async def to_any_worker(self, call: Call) -> int:
-        with while_client_stays(call):
+        with ClientWatch(call.channel):
             workers = tokenizing_workers(await self._parser.model_of(call.utf8, call.charge))
             causes = []
             for worker in workers:
+                is_last = worker is workers[-1]
                 try:
-                    response = await self._send(call, worker, _TOKENIZER_TIMEOUT)
-                except _CONNECTION_ERRORS as error:
-                    causes.append(f"{worker.id}: {describe(error)}")
-                    continue
-                async with response:
-                    if response.status < 500 or worker is workers[-1]:
-                        return await _relay(call, worker, response)
-                causes.append(f"{worker.id}: it answered {response.status}")
+                    return await self._relay(call, worker, _TOKENIZER_SILENCE_SECONDS, is_last)
+                except OSError as error:
+                    causes.append(f"{worker.id}: {why_failed(error)}")
         raise WorkerFailed("worker_failed", f"No worker answered ({'; '.join(causes)}).")
 
     async def to_home(self, call: Call) -> int:
-        scope = call.scope
-        with while_client_stays(call):
-            owner = self._access.tenant_of(scope).name
-            response_id = scope["path_params"]["response_id"]
-            worker = await home_worker(self._fleet, self._homes, response_id, owner)
+        with ClientWatch(call.channel):
+            owner = self._access.tenant_of(call.head).name
+            worker = await home_worker(self._fleet, self._homes, call.path_id, owner)
             try:
-                response = await self._send(call, worker, _STORED_TIMEOUT)
-            except _CONNECTION_ERRORS as error:
-                raise home_unavailable(worker.id, f"not answering ({describe(error)})") from None
-            async with response:
-                return await _relay(call, worker, response)
+                return await self._relay(call, worker, _STORED_SILENCE_SECONDS, is_last=True)
+            except OSError as error:
+                raise home_unavailable(worker.id, f"not answering ({why_failed(error)})") from None
 
-    async def _send(
-        self, call: Call, worker: Worker, timeout: aiohttp.ClientTimeout
-    ) -> aiohttp.ClientResponse:
-        scope = call.scope
-        headers = forwardable(scope, bool(self._access.keys_held(scope)), call.record.id)
-        query = scope["query_string"].decode("latin-1")
-        return await self._http.request(
-            scope["method"],
-            URL(f"{worker.spec.url}{scope['path']}{'?' if query else ''}{query}", encoded=True),
-            data=call.body or None,
-            headers=with_key(headers, worker),
-            timeout=timeout,
-            allow_redirects=False,
-        )
-
-
-async def _relay(call: Call, worker: Worker, response: aiohttp.ClientResponse) -> int:
-    replied = [(name.lower(), value) for name, value in response.raw_headers]
-    headers = from_worker(replied, worker, call.record.id)
-    await call.send({"type": "http.response.start", "status": response.status, "headers": headers})
-    try:
-        async for chunk in response.content.iter_any():
-            await call.send({"type": "http.response.body", "body": chunk, "more_body": True})
-    except _CONNECTION_ERRORS:
-        return 502  # With no closing chunk the server drops the connection, so the client can tell.
-    await call.send({"type": "http.response.body", "body": b""})
-    return response.status
+    async def _relay(self, call: Call, worker: Worker, silence: float, is_last: bool) -> int:
+        """Raises `OSError` if the client has seen nothing, so that another worker may be tried."""
+        channel = call.channel
+        headers = from_client(call.head, bool(self._access.keys_held(call.head)), call.record.id)
+        async with asyncio.timeout(silence):
+            reply = await self._upstream.request(
+                worker.spec.url or "", call.head, for_worker(headers, worker), call.body
+            )
+        with reply:
+            if fault_of_status(reply.status) and not is_last:
+                raise BadReply(f"it answered {reply.status}")
+            channel.begin(reply.status, from_worker(reply.headers, worker, headers[REQUEST_ID]))
+            try:
+                while not reply.is_whole:
+                    if channel.write(reply.take()):
+                        await asyncio.wait_for(reply.progress(), silence)
+                    else:
+                        await channel.drain()
+            except OSError:
+                self._fallbacks["stream_cut"] += 1
+                return 502  # The reply is never ended, so the client can tell that it was cut.
+            channel.end(reply.take())
+        return reply.status

@@ -11,8 +11,9 @@ from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from api.proxy.reply import Reply, WorkerConnection
-from router.fleet.client import CONNECT_SECONDS, IDLE_SECONDS
+from api.http.head import RequestHead
+from api.proxy.reply import BadReply, Reply, WorkerConnection
+from router.fleet.client import CONNECT_SECONDS, IDLE_SECONDS, describe
 
 
 class NotConnected(OSError):
@@ -27,12 +28,18 @@ class ConnectTimeout(NotConnected):
     """The worker did not accept the connection in time."""
 
 
+def why_failed(error: OSError) -> str:
+    if isinstance(error, BadReply):
+        return str(error)
+    return describe(error.cause if isinstance(error, NotConnected) else error)
+
+
 class _Origin(NamedTuple):
     host: str
     port: int
     is_tls: bool
-    authority: str
-    path_prefix: str
+    host_line: bytes
+    path_prefix: bytes
 
 
 @lru_cache(maxsize=4096)
@@ -40,7 +47,8 @@ def _origin_of(url: str) -> _Origin:
     parts = urlsplit(url)
     is_tls = parts.scheme == "https"
     port = parts.port or (443 if is_tls else 80)
-    return _Origin(parts.hostname or "", port, is_tls, parts.netloc, parts.path)
+    host_line = f"host: {parts.netloc}".encode()
+    return _Origin(parts.hostname or "", port, is_tls, host_line, parts.path.encode())
 
 
 class Upstream:
@@ -53,21 +61,27 @@ class Upstream:
         self._sweep_timer: asyncio.TimerHandle | None = None
 
     async def request(
-        self, method: str, url: str, target: str, headers: Mapping[str, str], body: bytes
+        self, url: str, asked: RequestHead, headers: Mapping[bytes, bytes], body: bytes
     ) -> Reply:
-        """Send to `target` under a worker's `url`, and return when the reply's head has come."""
+        """Send the method and path of `asked` to a worker, and wait for the reply's head."""
         origin = _origin_of(url)
-        lines = [f"{method} {origin.path_prefix}{target} HTTP/1.1", f"host: {origin.authority}"]
-        lines += map(": ".join, headers.items())
-        lines += (f"content-length: {len(body)}", "\r\n")
-        head = "\r\n".join(lines).encode()
+        target = asked.path.encode() + b"?" + asked.query if asked.query else asked.path.encode()
+        lines = (
+            b"%b %b%b HTTP/1.1" % (asked.method.encode(), origin.path_prefix, target),
+            origin.host_line,
+            *map(b": ".join, headers.items()),
+            b"content-length: %d" % len(body),
+            b"\r\n",
+        )
+        head = b"\r\n".join(lines)
         if not head.count(b"\n") == head.count(b"\r") == len(lines):
             raise ValueError("A header or path holds a line break.")
         connection = self._take_idle(url) or await self._connect(url, origin)
         reply = connection.send(head, body)
         del body  # The caller may drop a large body while a long reply is awaited.
         try:
-            await reply.head()
+            while not reply.status:
+                await reply.progress()
         except BaseException:
             reply.close()
             raise

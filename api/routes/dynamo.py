@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from api.http.access import Access
-from api.http.asgi import Call, Handler, header, send_bytes
+from api.http.call import Call, Handler
 from api.http.routes import Routes
 from indexer.blocks.tables import ANY_TIER, ON_GPU
 from indexer.events.decode import DECODE_ERRORS
@@ -73,7 +73,7 @@ class _Unreadable(Exception):
 
 
 async def _decode(call: Call, body: bytes, shape: type[T]) -> T:
-    if b"json" not in (header(call.scope, b"content-type") or b"").lower():
+    if b"json" not in (call.head.header(b"content-type") or b"").lower():
         raise _Unreadable(415, "Send the body with `Content-Type: application/json`.")
     call.charge.add(await require_affordable(body))
     try:
@@ -86,15 +86,18 @@ async def _decode(call: Call, body: bytes, shape: type[T]) -> T:
 def in_dynamo_style(answer: Callable[[Call], Awaitable[Any]], status: int = 200) -> Handler:
     async def handle(call: Call) -> int:
         try:
-            return await send_bytes(call.send, status, msgspec.json.encode(await answer(call)))
+            return call.channel.send(status, msgspec.json.encode(await answer(call)))
         except _Unreadable as error:
-            return await send_bytes(call.send, error.status, str(error).encode(), PLAIN_TEXT)
+            return call.channel.send(error.status, str(error).encode(), PLAIN_TEXT)
         except RouterError as error:
-            return await send_bytes(
-                call.send, error.status, msgspec.json.encode({"error": str(error)})
+            return call.channel.send(error.status, msgspec.json.encode({"error": str(error)})
             )
 
     return handle
+
+
+async def _health(call: Call) -> int:
+    return call.channel.send(200, b"", ())
 
 
 def _as_list(endpoints: dict[int, str]) -> list[str | None] | None:
@@ -152,7 +155,7 @@ class DynamoIndexer:
             answer={"type": "array"},
             has_our_errors=False,
         )
-        public.plain("GET", "/health", lambda call: send_bytes(call.send, 200, b"", ()), "Liveness")
+        public.plain("GET", "/health", _health, "Liveness")
         return [admin, api, public]
 
     async def register(self, call: Call) -> Any:
@@ -208,7 +211,7 @@ class DynamoIndexer:
         return _OK
 
     async def workers(self, call: Call) -> Any:
-        wanted = dict(parse_qsl(call.scope["query_string"].decode("latin-1")))
+        wanted = dict(parse_qsl(call.head.query.decode("latin-1")))
         listed = []
         for worker in self._fleet.workers.values():
             endpoints = {str(f.source.rank or 0): f.source.events for f in worker.followers}
@@ -238,7 +241,7 @@ class DynamoIndexer:
             raise _Unreadable(422, "`token_ids` must be an array.")
         model = self._model(asked.model_name, asked.routing_group)
         check_adapter(self._tenants, asked.lora_name, self._fleet.names)
-        salt = salt_for(self._tenants, self._access.tenant_of(call.scope), asked.cache_salt)
+        salt = salt_for(self._tenants, self._access.tenant_of(call.head), asked.cache_salt)
         identity = CacheIdentity(asked.lora_name, salt or asked.cache_salt)
         prompt = self._prompts.of_tokens(tokens or pack_tokens(asked.token_ids or ()), identity)
         prompt.reusable = prompt.length  # Dynamo counts blocks held, the last token's too
@@ -247,8 +250,8 @@ class DynamoIndexer:
     async def query_by_hash(self, call: Call) -> Any:
         body, hashes = await without_hashes(call.utf8, call.charge)
         asked = await _decode(call, body, HashQuery)
-        is_admin = "admin" in self._access.keys_held(call.scope)
-        check_hashes(self._tenants, self._access.tenant_of(call.scope), is_admin=is_admin)
+        is_admin = "admin" in self._access.keys_held(call.head)
+        check_hashes(self._tenants, self._access.tenant_of(call.head), is_admin=is_admin)
         if asked.cache_salt is not None:
             raise BadInput(
                 "", "cache_salt is not accepted by /query_by_hash; hash the blocks with it"

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 from msgspec import Struct
 
-from api.http.asgi import MSGPACK_ARRAYS, Call, header, send_bytes
+from api.http.call import MSGPACK_ARRAYS, Call
 from api.http.routes import Routes, json_content
 from api.routes.large_batches import decode_large_json, decode_large_msgpack
 from indexer.events.decode import BadBatch, decode_batch, decode_json_batch
@@ -54,9 +54,9 @@ def event_routes(registry: WorkerRegistry, push: Push) -> Routes:
 
 
 async def _push(registry: WorkerRegistry, push: Push, turns: _Turns, call: Call) -> int:
-    id = call.scope["path_params"]["id"]
+    id = call.path_id
     worker = await registry.find(id)
-    query = dict(parse_qsl(call.scope["query_string"].decode("latin-1"), keep_blank_values=True))
+    query = dict(parse_qsl(call.head.query.decode("latin-1"), keep_blank_values=True))
     seq, epoch = query.get("seq"), query.get("epoch")
     if seq is not None and not (seq.isdecimal() and len(seq) <= 20 and int(seq) < 2**64):
         raise BadInput("bad_seq", "`seq` must be a whole number from 0 to 2^64 - 1.")
@@ -67,12 +67,12 @@ async def _push(registry: WorkerRegistry, push: Push, turns: _Turns, call: Call)
     async with turns[worker]:  # A small batch must not overtake a large one that came before it.
         batch = await _decode(call)
     outcome = await push(id, batch, None if seq is None else int(seq), epoch)
-    return await send_bytes(call.send, 200, msgspec.json.encode(PushAnswer(*outcome)))
+    return call.channel.send(200, msgspec.json.encode(PushAnswer(*outcome)))
 
 
 async def _decode(call: Call) -> Batch:
     """The first byte tells the two forms apart, so a forgotten Content-Type does no harm."""
-    says_msgpack = b"msgpack" in (header(call.scope, b"content-type") or b"")
+    says_msgpack = b"msgpack" in (call.head.header(b"content-type") or b"")
     is_msgpack = call.body and (
         call.body[0] in MSGPACK_ARRAYS or (says_msgpack and call.body[:1] != b"[")
     )

@@ -3,10 +3,10 @@
 import time
 
 import msgspec
-from starlette.types import Scope
 
 from api.http.access import Access
-from api.http.asgi import Call, send_bytes
+from api.http.call import Call
+from api.http.head import RequestHead
 from api.http.routes import Routes
 from api.routes.answers import OverlapAnswer, RouteAnswer, answer_of, explained, overlaps
 from api.routes.question_bodies import (
@@ -93,7 +93,7 @@ class Questions:
     async def _explain(self, call: Call) -> int:
         _, question = await self._read(call, "route", self._prompts.tenants.default)
         decision = self._scheduler.decide(question, time.monotonic(), explain=True)
-        return await send_bytes(call.send, 200, _encode(explained(decision)))
+        return call.channel.send(200, _encode(explained(decision)))
 
     async def route(self, call: Call) -> int:
         asked, question = await self._read(call, "route")
@@ -107,18 +107,18 @@ class Questions:
             answer = self._reserved(assignment, salt, call.record)
         else:
             answer = self._answer(asked, question, call.record)
-        return await send_bytes(call.send, 200, answer)
+        return call.channel.send(200, answer)
 
-    def route_at_once(self, scope: Scope, body: bytes) -> bytes | None:
+    def route_at_once(self, head: RequestHead, body: bytes) -> bytes | None:
         """Answer a question with `token_ids`, unless a pool or a worker must be asked first."""
         body, tokens = cut_tokens(body, b"token_ids")
         if tokens is None:
             return None
         asked = _questions.decode(body)
-        self._check(scope, asked, tokens)
+        self._check(head, asked, tokens)
         if asked.wait or not self._fleet.serves(asked.model):
             return None
-        tenant = self._access.tenant_of(scope)
+        tenant = self._access.tenant_of(head)
         model, identity = self._identify(asked, tenant)
         if model.pools:
             return None
@@ -131,7 +131,7 @@ class Questions:
         prompt = question.prompt
         workers = overlaps(self._fleet.model(asked.model), prompt, time.monotonic())
         answer = OverlapAnswer(prompt.length, workers, prompt.exact)
-        return await send_bytes(call.send, 200, _encode(answer))
+        return call.channel.send(200, _encode(answer))
 
     def _answer(
         self, asked: RouteQuestion, question: Question, record: RequestRecord | None = None
@@ -169,10 +169,10 @@ class Questions:
         if self._recorder:
             self._recorder.note(decision.context.prompt, time.time() - held_seconds, 0)
 
-    def _check(self, scope: Scope, asked: RouteQuestion, tokens: bytes | None) -> None:
+    def _check(self, head: RequestHead, asked: RouteQuestion, tokens: bytes | None) -> None:
         """`tokens` were cut out of the body, and left null in their field."""
         if asked.explain:
-            self._access.check(scope, "admin")
+            self._access.check(head, "admin")
         if asked.wait and not asked.reserve:
             raise BadInput(
                 "bad_field", '`wait` needs `"reserve": true`, so that its load is known.'
@@ -198,8 +198,8 @@ class Questions:
             asked = msgspec.convert(body.fields, RouteQuestion)
         except DECODE_ERRORS as error:
             raise bad_json(error) from None
-        self._check(call.scope, asked, body.tokens)
-        tenant = tenant or self._access.tenant_of(call.scope)
+        self._check(call.head, asked, body.tokens)
+        tenant = tenant or self._access.tenant_of(call.head)
         if body.tokens is None and asked.token_ids is None and asked.block_hashes is None:
             # A worker may be shown this body, to say what its tokens are.
             fields = None if body.is_skimmed else body.fields
@@ -210,7 +210,7 @@ class Questions:
         await routing_name(self._fleet, asked.model)
         model, identity = self._identify(asked, tenant)
         if asked.block_hashes is not None:
-            is_admin = "admin" in self._access.keys_held(call.scope)
+            is_admin = "admin" in self._access.keys_held(call.head)
             check_hashes(self._prompts.tenants, tenant, is_admin=is_admin)
             hashes = body.hashes or checked_hashes(asked.block_hashes)
             prompt = self._of_hashes(asked, hashes, model)

@@ -3,8 +3,8 @@
 import asyncio
 import time
 
-from api.http.asgi import Call
-from api.http.departure import while_client_stays
+from api.http.call import Call
+from api.http.channel import ClientWatch
 from router.core.errors import RouterError
 from router.policy.decision import Question
 from router.scheduling.scheduler import Scheduler
@@ -15,7 +15,7 @@ async def reserve_in_turn(scheduler: Scheduler, question: Question, call: Call) 
     """A caller that leaves gives up its place, and any reservation that it never learnt of."""
     outcomes: asyncio.Queue[Assignment | RouterError] = asyncio.Queue(1)
     submission = Submission(question, watched=True, deliver=outcomes.put_nowait, expires=True)
-    with while_client_stays(call):
+    with ClientWatch(call.channel):
         now = time.monotonic()
         if assignment := scheduler.submit(submission, now):
             return assignment

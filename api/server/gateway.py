@@ -4,9 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from starlette.types import ASGIApp
-
 from api.config.settings import Settings
+from api.http.application import Application
 from api.server.tls import Certificate
 from router.core.errors import CannotStart
 
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
 
 
 async def start_picker(
-    settings: Settings, app: ASGIApp, is_ready: Callable[[], bool], certificate: Certificate | None
+    settings: Settings, app: Application, is_ready: Callable[[], bool], certificate: Certificate | None
 ) -> "PickerServer | None":
     if settings.picker_port is None:
         if settings.picker_health_port is not None:

@@ -76,13 +76,13 @@ async def running(settings: Settings) -> AsyncIterator[Running]:
             app = create_app(service, access, upstream)
             server = Server(app, settings, service.memory.limit_bytes, certificate)
             server.picker = await start_picker(settings, app, lambda: service.ready, certificate)
-            stopped = asyncio.create_task(server.serve([listener]))
+            stopped = asyncio.create_task(server.serve(listener))
             try:
                 yield Running(
                     f"{server.scheme}://{bracketed(host)}:{port}", service, server, stopped
                 )
             finally:
-                server.should_exit = True
+                server.stop()
                 await stopped
         finally:
             upstream.close()
@@ -96,7 +96,7 @@ async def serve(settings: Settings) -> None:
     async with running(settings) as router:
         loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, router.server.stop)
+            loop.add_signal_handler(number, router.server.on_signal)
         loop.add_signal_handler(signal.SIGHUP, _on_hangup, router.server, os.isatty(_STDERR))
         gc.freeze()  # or each full collection walks every imported module, for tens of ms
         log.info(
@@ -109,7 +109,7 @@ async def serve(settings: Settings) -> None:
 def _on_hangup(server: Server, had_terminal: bool) -> None:
     """Operators send SIGHUP to ask for a reload, and a terminal sends it when it closes."""
     if had_terminal and not os.isatty(_STDERR):
-        server.should_exit = True
+        server.stop()
     else:
         log.info("SIGHUP changes nothing: certificates and tenants are read when they change")
 

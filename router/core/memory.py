@@ -68,12 +68,12 @@ class MemoryCharge:
         self._budget = budget
         self.size_bytes = 0
 
-    def check_room(self, more: int) -> None:
-        self._budget.check_room(more, self.size_bytes)
+    def add(self, more: int, promised: int = 0) -> None:
+        """Call before taking the memory. Raises `Overloaded`, or `TooLarge` if it can never fit.
 
-    def add(self, more: int) -> None:
-        """Call before taking the memory. Raises `Overloaded`, or `TooLarge` if it can never fit."""
-        self._budget.check_room(more, self.size_bytes)
+        `promised` more bytes must fit too, but are not counted yet.
+        """
+        self._budget.check_room(more + promised, self.size_bytes)
         self.size_bytes += more
         self._budget.used_bytes += more
 
@@ -92,27 +92,44 @@ class IncomingBody:
     Bytes are charged as they arrive, so a caller cannot fill the budget by only promising them.
     """
 
+    __slots__ = ("_buffer", "_charge", "_first", "_max_bytes", "_size")
+
     def __init__(self, charge: MemoryCharge, max_bytes: int, promised_bytes: int = 0) -> None:
         self._charge = charge
         self._max_bytes = max_bytes
-        self._buffer = io.BytesIO()
-        self._check_size(promised_bytes)
-        charge.check_room(REQUEST_BYTES + promised_bytes)
-        charge.add(REQUEST_BYTES)
+        self._size = 0
+        self._first = b""
+        self._buffer: io.BytesIO | None = None
+        if promised_bytes > max_bytes:
+            self._refuse()
+        # An empty request is never refused, as it may be the one that releases a reservation.
+        if promised_bytes:
+            charge.add(REQUEST_BYTES, promised_bytes)
 
     def add(self, piece: bytes) -> None:
-        self._check_size(self._buffer.tell() + len(piece))
-        self._charge.add(len(piece))
+        if not (size := len(piece)):
+            return
+        self._size += size
+        if self._size > self._max_bytes:
+            self._refuse()
+        self._charge.add(size if self._charge.size_bytes else size + REQUEST_BYTES)
+        if self._size == size:  # Most bodies come in one piece, which needs no buffer.
+            self._first = piece
+            return
+        if self._buffer is None:
+            self._buffer = io.BytesIO()
+            self._buffer.write(self._first)
+            self._first = b""
         self._buffer.write(piece)
 
     def take(self) -> bytes:
         """Return the whole body, without a copy. It stays charged."""
+        if self._buffer is None:
+            return self._first
         with self._buffer:
             return self._buffer.getvalue()
 
-    def _check_size(self, size: int) -> None:
-        if size > self._max_bytes:
-            raise TooLarge(
-                "body_too_large",
-                f"The body is larger than max_body_bytes, {self._max_bytes} bytes.",
-            )
+    def _refuse(self) -> NoReturn:
+        raise TooLarge(
+            "body_too_large", f"The body is larger than max_body_bytes, {self._max_bytes} bytes."
+        )

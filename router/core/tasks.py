@@ -36,6 +36,35 @@ async def in_daemon_thread(work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(result)
 
 
+class Interruptible:
+    """A `with` block in a task, which a callback can end with an error of its choice."""
+
+    __slots__ = ("_error", "_task")
+
+    def __init__(self, task: asyncio.Task[Any]) -> None:
+        self._task: asyncio.Task[Any] | None = task
+        self._error: Exception | None = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        task = self._task
+        self._task = None
+        # A cancellation that was not only ours goes on, to whoever else asked for it.
+        if self._error and task and not task.uncancel() and kind is asyncio.CancelledError:
+            try:
+                raise self._error from None
+            finally:
+                self._error = None  # Its traceback refers back to this block.
+
+    def interrupt(self, error: Exception) -> None:
+        """Call from outside the task. It does nothing a second time, or after the block."""
+        if self._task and not self._error:
+            self._error = error
+            self._task.cancel()
+
+
 class Tasks:
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()

@@ -3,10 +3,10 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from typing import Any
 
 from router.core.errors import RouterError
+from router.core.tasks import Interruptible
 from router.fleet.worker import Worker
 from router.scheduling.scheduler import Scheduler
 from router.scheduling.submission import Assignment
@@ -67,24 +67,19 @@ class WorkerLost(Exception):
         self.worker = worker
 
 
-@asynccontextmanager
-async def while_worker_lives(tracker: RequestTracker) -> AsyncIterator[None]:
-    """Interrupt the block with `WorkerLost` if the request's worker is given up."""
-    losses: list[WorkerLost] = []
-    deadline = asyncio.timeout(None)
+class WorkerWatch(Interruptible):
+    """Interrupts its `with` block with `WorkerLost` if the request's worker is given up."""
 
-    def interrupt(worker: Worker, why: str) -> None:
-        if not losses:
-            losses.append(WorkerLost(worker, why))
-            deadline.reschedule(0)
+    __slots__ = ("_tracker",)
 
-    try:
-        async with deadline:
-            tracker.on_worker_lost = interrupt
-            yield
-    except TimeoutError:
-        if deadline.expired():
-            raise losses[0] from None
-        raise
-    finally:
-        tracker.on_worker_lost = None
+    def __init__(self, tracker: RequestTracker, task: asyncio.Task[Any]) -> None:
+        super().__init__(task)
+        self._tracker = tracker
+        tracker.on_worker_lost = self._on_lost
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._tracker.on_worker_lost = None
+        super().__exit__(kind)
+
+    def _on_lost(self, worker: Worker, why: str) -> None:
+        self.interrupt(WorkerLost(worker, why))

@@ -58,14 +58,14 @@ class RequestTracker:
         parts: TrackerDependencies,
         request: ParsedRequest,
         arrived_at: float,
-        log_fields: Mapping[str, str | None] | None = None,
+        log_fields: Callable[[], Mapping[str, str | None]] = dict,
         record: RequestRecord | None = None,
     ) -> None:
         self._parts = parts
         self._scheduler = parts.scheduler
         self.request = request
         self.arrived_at = arrived_at
-        self._log_fields = log_fields or {}
+        self._log_fields = log_fields
         self.record = record or RequestRecord()
         self._attempts = Attempts(
             parts.fleet, parts.retries, parts.history.fallbacks, request.question
@@ -216,7 +216,7 @@ class RequestTracker:
         if fault is Fault.OWN_LIMIT:
             self._parts.limits.reached(why, now)
         elif fault is not Fault.BUSY:
-            log.warning("Worker %s failed a request: %s", worker.id, why, extra=self._log_fields)
+            log.warning("Worker %s failed a request: %s", worker.id, why, extra=self._log_fields())
         self.record.on_attempt_failed(why, now)
         self._attempts.note(worker, why, fault, now)
         self._release(now)

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from api.http.head import RequestHead
 from api.proxy.upstream import NotConnected, Upstream
 from tests.support.engines import CHAT, open_stream
 from tests.support.router import eventually
@@ -45,7 +46,8 @@ class ScriptedWorker:
             writer.close()
 
     async def ask(self, streamed=False, headers=None):
-        with await self.upstream.request("POST", self.url, "/", headers or {}, b"{}") as reply:
+        head = RequestHead("POST", "/", b"", [])
+        with await self.upstream.request(self.url, head, headers or {}, b"{}") as reply:
             if not streamed:
                 return reply.status, await reply.read(1000)
             chunks = []
@@ -137,7 +139,7 @@ async def test_damaged_replies_end_in_a_status_or_a_connection_error(worker):
 
 async def test_a_line_break_in_a_header_is_never_sent(worker):
     with pytest.raises(ValueError, match="line break"):
-        await worker.ask(headers={"x": "1\r\ny: 2"})
+        await worker.ask(headers={b"x": b"1\r\ny: 2"})
     assert worker.connections == 0
 
 

@@ -1,0 +1,196 @@
+"""One request and its reply, on a client's socket."""
+
+import asyncio
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any
+
+from api.http.channel import JSON_TYPE, ClientLeft
+from api.http.head import Headers, RequestHead
+from router.core.errors import RouterError
+from router.core.memory import IncomingBody
+
+_MAX_UNREAD_BYTES = 64 << 10
+_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+_STATUS_LINES = {n: b"HTTP/1.1 %d %b" % (n, _PHRASES.get(n, b"")) for n in range(100, 600)}
+_WITHOUT_BODY = (204, 304)
+_LENGTH_LINE = b"\r\ncontent-length: "
+
+
+def head_lines(status: int, headers: Headers, keeps_alive: bool) -> bytes:
+    """A reply's head, without its framing and its last line end."""
+    lines = b"\r\n".join([_STATUS_LINES[status], *map(b": ".join, headers)])
+    if not lines.count(b"\n") == lines.count(b"\r") == len(headers):
+        raise ValueError("A header holds a line break.")
+    return lines if keeps_alive else lines + b"\r\nconnection: close"
+
+
+class ClientFlow:
+    """Owns the back-pressure on one client's socket, in both directions."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.transport = transport
+        self.is_paused = False
+        """Whether the client's bytes are being left unread."""
+        self.has_room = True
+        """False while the client is behind in reading ours."""
+        self._room = asyncio.Event()
+
+    def pause(self) -> None:
+        if not (self.is_paused or self.transport.is_closing()):
+            self.is_paused = True
+            self.transport.pause_reading()
+
+    def resume(self) -> None:
+        if self.is_paused and not self.transport.is_closing():
+            self.is_paused = False
+            self.transport.resume_reading()
+
+    def on_full(self) -> None:
+        self.has_room = False
+        self._room.clear()
+
+    def on_room(self) -> None:
+        self.has_room = True
+        self._room.set()
+
+    async def drain(self) -> None:
+        if not self.has_room:
+            await self._room.wait()
+
+
+class Exchange:
+    """The HTTP `Channel`: owns one request's unread body, and the framing of its reply."""
+
+    __slots__ = (
+        "_arrival",
+        "_flow",
+        "_incoming",
+        "_is_chunked",
+        "_is_whole",
+        "_on_lost",
+        "_transport",
+        "_unread",
+        "has_begun",
+        "head",
+        "is_complete",
+        "keeps_alive",
+        "new_relay",
+        "promised_bytes",
+        "task",
+    )
+
+    def __init__(
+        self,
+        head: RequestHead,
+        promised_bytes: int,
+        flow: ClientFlow,
+        task: asyncio.Task[Any],
+        body: bytes,
+        is_whole: bool,
+    ) -> None:
+        """`body` is as much as came with the head."""
+        self.head = head
+        self.promised_bytes = promised_bytes
+        self.task = task
+        self.new_relay: Callable[..., Any] | None = None
+        self.keeps_alive = head.keeps_alive
+        self.has_begun = False
+        self.is_complete = False
+        self._flow = flow
+        self._transport = flow.transport
+        self._unread = body
+        self._is_whole = is_whole
+        self._incoming: IncomingBody | None = None
+        self._arrival: asyncio.Future[RouterError | None] | None = None
+        self._on_lost: Callable[[], object] | None = None
+        self._is_chunked = False
+        if len(body) > _MAX_UNREAD_BYTES and not is_whole:
+            flow.pause()
+
+    def on_body(self, piece: bytes, is_last: bool) -> None:
+        self._is_whole = is_last
+        if self._incoming:
+            try:
+                self._incoming.add(piece)
+            except RouterError as error:
+                self._end_reading(error.with_traceback(None))
+            if is_last:
+                self._end_reading()
+        elif not self.is_complete:  # A refused request's body is never read.
+            self._unread += piece
+            if len(self._unread) > _MAX_UNREAD_BYTES and not is_last:
+                self._flow.pause()
+
+    def on_lost(self) -> None:
+        self._unread = b""
+        self._end_reading()
+        if self._on_lost:
+            self._on_lost()
+
+    async def read_body(self, incoming: IncomingBody) -> None:
+        if len(self._unread) > _MAX_UNREAD_BYTES:
+            self._flow.resume()
+        incoming.add(self._unread)
+        self._unread = b""
+        if not (self._is_whole or self._transport.is_closing()):
+            if (self.head.header(b"expect") or b"").lower() == b"100-continue":
+                self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self._incoming = incoming
+            self._arrival = self.task.get_loop().create_future()
+            self._flow.resume()
+            try:
+                if refusal := await self._arrival:
+                    raise refusal
+            finally:
+                self._incoming = self._arrival = refusal = None
+        if self._transport.is_closing():
+            raise ClientLeft
+
+    def watch(self, on_lost: Callable[[], object]) -> bool:
+        self._on_lost = on_lost
+        return not self._transport.is_closing()
+
+    def send(self, status: int, body: bytes, headers: Headers = (JSON_TYPE,)) -> int:
+        if self.has_begun:  # The reply that has begun is cut instead.
+            return status
+        lines = head_lines(status, headers, self.keeps_alive)
+        if _LENGTH_LINE not in lines and status not in _WITHOUT_BODY:
+            lines += b"%b%d" % (_LENGTH_LINE, len(body))
+        self.has_begun = True
+        self._complete(lines + b"\r\n\r\n" + (b"" if self.head.method == "HEAD" else body))
+        return status
+
+    def begin(self, status: int, headers: Headers) -> None:
+        lines = head_lines(status, headers, self.keeps_alive)
+        self.has_begun = True
+        self._is_chunked = _LENGTH_LINE not in lines and status not in _WITHOUT_BODY
+        if not self._transport.is_closing():
+            framing = b"\r\ntransfer-encoding: chunked" if self._is_chunked else b""
+            self._transport.write(lines + framing + b"\r\n\r\n")
+
+    def write(self, chunk: bytes) -> bool:
+        if chunk and not self._transport.is_closing():
+            self._transport.write(
+                b"%x\r\n%b\r\n" % (len(chunk), chunk) if self._is_chunked else chunk
+            )
+        return self._flow.has_room
+
+    async def drain(self) -> None:
+        await self._flow.drain()
+
+    def end(self, last: bytes = b"") -> None:
+        if self._is_chunked:
+            last = b"%x\r\n%b\r\n0\r\n\r\n" % (len(last), last) if last else b"0\r\n\r\n"
+        self._complete(last)
+
+    def _complete(self, data: bytes) -> None:
+        self.is_complete = True
+        self._unread = b""
+        if data and not self._transport.is_closing():
+            self._transport.write(data)
+
+    def _end_reading(self, refusal: RouterError | None = None) -> None:
+        self._incoming = None
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(refusal)

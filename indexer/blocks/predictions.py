@@ -1,5 +1,6 @@
 """Blocks that a rank should hold because a request was sent there."""
 
+from bisect import bisect_left
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -7,6 +8,16 @@ from indexer.blocks.tables import RadixTables
 from indexer.kernel.packed import HASH_BYTES, hashes_in
 
 MAX_PREDICTED_BLOCKS = 500_000
+_FEW_BLOCKS = 64
+
+
+@dataclass(slots=True, eq=False)
+class _Stretch:
+    """Keys that are in the table for as long as a claim or a later stretch uses them."""
+
+    keys: bytes
+    before: "_Stretch | None"
+    users: int = 1
 
 
 @dataclass(slots=True, eq=False)
@@ -16,6 +27,7 @@ class Claim:
     keys: bytes
     expires_at: float
     requests: int = 0
+    last_stretch: _Stretch | None = None
 
 
 class Predictions:
@@ -41,7 +53,7 @@ class Predictions:
             claims.move_to_end(name)
         else:
             self.withdraw(name)
-            self._table.add(keys, keys)
+            claim.last_stretch = self._enter(keys)
             self._claimed_blocks += len(keys) // HASH_BYTES
         claim.keys = keys
         claim.expires_at = expires_at
@@ -61,7 +73,7 @@ class Predictions:
     def withdraw(self, name: int) -> None:
         claim = self._brief.pop(name, None) or self._lasting.pop(name, None)
         if claim:
-            self._table.remove(claim.keys)
+            self._leave(claim)
             self._claimed_blocks -= len(claim.keys) // HASH_BYTES
 
     def confirm(self, stored_keys: bytes) -> None:
@@ -84,3 +96,28 @@ class Predictions:
         self._brief.clear()
         self._lasting.clear()
         self._claimed_blocks = 0
+
+    def _enter(self, keys: bytes) -> _Stretch:
+        """A conversation's turn adds only the keys beyond those of the turn before."""
+        before = None
+        if len(keys) > _FEW_BLOCKS * HASH_BYTES:
+            blocks = hashes_in(keys)
+            held = bisect_left(blocks, True, key=lambda key: self._table.get(key) is None)
+            name = blocks[max(0, held - 1)]
+            earlier = self._lasting.get(name) or self._brief.get(name)
+            if earlier and earlier.last_stretch and keys.startswith(earlier.keys):
+                keys = keys[len(earlier.keys) :]
+                before = earlier.last_stretch
+                before.users += 1
+        self._table.add(keys, keys)
+        return _Stretch(keys, before)
+
+    def _leave(self, claim: Claim) -> None:
+        stretch = claim.last_stretch
+        claim.last_stretch = None
+        while stretch:
+            stretch.users -= 1
+            if stretch.users:
+                break
+            self._table.remove(stretch.keys)
+            stretch = stretch.before

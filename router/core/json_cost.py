@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator
 from itertools import accumulate
 from typing import NamedTuple
 
+from indexer.kernel import count_values
 from router.core.errors import BadInput, TooLarge
 
 MAX_WORK = 24 << 20
@@ -44,7 +45,7 @@ async def parsed_bytes(
 ) -> int | None:
     """The most memory that the parsed body takes, or None if parsing it would stall the loop."""
     if len(utf8) <= _SMALL_BYTES and max_work >= MAX_WORK:
-        values = _count_values(utf8)  # This errs high, as it also looks within strings.
+        values = count_values(utf8)  # This errs high, as it also looks within strings.
         if values <= max_values:
             return _memory_of(utf8, _may_be_wide(utf8), values)
     work = len(utf8)
@@ -52,7 +53,7 @@ async def parsed_bytes(
     is_wide = False
     async for piece, bare in blanked_slices(utf8):
         work += _extra_work(piece, bare)
-        values += _count_values(bare)
+        values += count_values(bare)
         if work > max_work or values > max_values:
             return None
         is_wide = is_wide or _may_be_wide(piece)
@@ -113,10 +114,6 @@ async def blanked_slices(utf8: bytes) -> AsyncIterator[tuple[bytes, bytes]]:
         parts[strings] = map(bytes, map(len, parts[strings]))
         in_string ^= len(parts) % 2 == 0
         yield piece, b'"'.join(parts)
-
-
-def _count_values(text: bytes) -> int:
-    return len(text) - len(text.translate(None, b",{["))  # One pass costs half of three counts.
 
 
 def _memory_of(utf8: bytes, is_wide: bool, values: int) -> int:

@@ -6,12 +6,14 @@ import math
 import os
 import re
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from router.core.machine import memory_bytes
 from router.core.tasks import in_daemon_thread
+from router.prompts.rendering.common import Rendered
 from router.prompts.rendering.rules import RenderingRules
 from router.prompts.segment_cache import SegmentCache
 from router.prompts.text import PromptText, TooMuchNewText
@@ -24,7 +26,7 @@ _MAX_TOKENIZERS = 64
 _FIRST_RETRY_SECONDS = 2.0
 _LONGEST_RETRY_SECONDS = 60.0
 _INLINE_SECONDS = 0.005
-_INLINE_NEW_BYTES = 64 << 10
+_INLINE_NEW_CHARACTERS = 32 << 10
 _INLINE_BYTES = 1 << 20
 _MAX_QUEUED = 64
 # Tokenizing takes up to 60 times a text's size in memory, and cannot be interrupted.
@@ -41,7 +43,7 @@ class TokenizerSlot:
         self.error: str | None = None
         self.started_at = time.monotonic()
         self._seconds_by_size: dict[int, float] = {}
-        """What recent texts took, for each doubling of their size."""
+        """What recent texts took to render, for each doubling of their size."""
         self._retry_at: float | None = None
         self._retry_seconds = _FIRST_RETRY_SECONDS
         self.loading = asyncio.create_task(self._load())
@@ -58,46 +60,45 @@ class TokenizerSlot:
 
     async def encode(self, text: PromptText, rules: RenderingRules, seconds: float) -> bytes | None:
         """None if it cannot be done, or not in time."""
-        if self.tokenizer is None or not self.tokenizer.can_encode(text):
+        tokenizer = self.tokenizer
+        if tokenizer is None or text.size_bytes > _MAX_TEXT_BYTES or not tokenizer.can_encode(text):
             return None
-        if text.size_bytes > _MAX_TEXT_BYTES:
-            return None
-        # A thread costs more than most prompts do, so it is kept for those that could stall.
-        usual_seconds = self._seconds_by_size.get(_size_class(text), math.inf)
-        if usual_seconds < _INLINE_SECONDS and text.size_bytes < _INLINE_BYTES:
-            with suppress(TooMuchNewText):
-                return self._encode(self.tokenizer, text, rules, _INLINE_NEW_BYTES)
-        library = self._library
-        if library.queued >= _MAX_QUEUED:
-            return None
-        library.queued += 1
+        size = (text.size_bytes >> 11).bit_length()
+        usual_seconds = self._seconds_by_size.get(size, math.inf)
+        rendered = None
         try:
-            async with asyncio.timeout(seconds):
-                job = library.threads.submit(self._encode, self.tokenizer, text, rules)
-                return await asyncio.wrap_future(job)
-        except TimeoutError:
+            # A thread costs more than most prompts do, so it is kept for those that could stall.
+            if usual_seconds < _INLINE_SECONDS and text.size_bytes < _INLINE_BYTES:
+                started = time.perf_counter()
+                rendered = tokenizer.render(text, rules)
+                self._note_rendering(size, time.perf_counter() - started)
+                return tokenizer.encode(text, rules, rendered, _INLINE_NEW_CHARACTERS)
+        except TooMuchNewText:
+            pass
+        except Exception:  # noqa: BLE001  (a template can raise anything at a malformed chat)
             return None
-        finally:
-            library.queued -= 1
+        job = partial(self._encode_in_thread, tokenizer, text, rules, rendered, size)
+        return await self._library.in_thread(job, seconds)
 
-    def _encode(
+    def _encode_in_thread(
         self,
         tokenizer: "LocalTokenizer",
         text: PromptText,
         rules: RenderingRules,
-        max_new_bytes: float = math.inf,
+        rendered: Rendered | None,
+        size: int,
     ) -> bytes | None:
-        started = time.thread_time()
         try:
-            tokens = tokenizer.encode(text, rules, max_new_bytes)
-        except TooMuchNewText:
-            raise
+            if rendered is None:
+                started = time.thread_time()
+                rendered = tokenizer.render(text, rules)
+                self._note_rendering(size, time.thread_time() - started)
+            return tokenizer.encode(text, rules, rendered)
         except Exception:  # noqa: BLE001  (a template can raise anything at a malformed chat)
             return None
-        seconds = time.thread_time() - started
-        size = _size_class(text)
+
+    def _note_rendering(self, size: int, seconds: float) -> None:
         self._seconds_by_size[size] = 0.5 * (seconds + self._seconds_by_size.get(size, seconds))
-        return tokens
 
     async def _load(self) -> None:
         try:
@@ -142,9 +143,9 @@ class TokenizerLibrary:
     """Owns the local tokenizers, and the threads and the token cache that they share."""
 
     def __init__(self, cache_bytes: int) -> None:
-        self.threads = ThreadPoolExecutor(2, "tokenize")
+        self._threads = ThreadPoolExecutor(2, "tokenize")
         self.cache = SegmentCache(cache_bytes)
-        self.queued = 0
+        self._queued = 0
         self._slots: dict[str, TokenizerSlot] = {}
 
     def slot(self, name: str) -> TokenizerSlot:
@@ -155,14 +156,23 @@ class TokenizerLibrary:
             slot = self._slots[name] = TokenizerSlot(name, self)
         return slot
 
+    async def in_thread(self, job: Callable[[], bytes | None], seconds: float) -> bytes | None:
+        """None if too many jobs are waiting, or this one does not end in time."""
+        if self._queued >= _MAX_QUEUED:
+            return None
+        self._queued += 1
+        try:
+            async with asyncio.timeout(seconds):
+                return await asyncio.wrap_future(self._threads.submit(job))
+        except TimeoutError:
+            return None
+        finally:
+            self._queued -= 1
+
     def close(self) -> None:
-        self.threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.shutdown(wait=False, cancel_futures=True)
         for slot in self._slots.values():
             slot.close()
-
-
-def _size_class(text: PromptText) -> int:
-    return (text.size_bytes >> 11).bit_length()
 
 
 def could_be_tokenizer(name: str) -> bool:

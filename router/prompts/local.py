@@ -12,12 +12,12 @@ import tokenizers
 
 from indexer.kernel.packed import TOKEN_BYTES
 from router.prompts.files import ModelFiles
-from router.prompts.rendering.common import Renderer, tool_call, tool_message
+from router.prompts.rendering.common import Rendered, Renderer, tool_call, tool_message
 from router.prompts.rendering.rules import SGLANG_RULES, VLLM_RULES, RenderingRules
 from router.prompts.rendering.template import ChatTemplate
 from router.prompts.segment_cache import SegmentCache
 from router.prompts.segments import SegmentEncoder
-from router.prompts.text import Json, PromptText
+from router.prompts.text import Json, PromptText, TooMuchNewText
 
 # The engines render these families with code of their own, whatever template they ship.
 _RENDERED_BY_CODE = re.compile(r"GptOss|gpt_oss|Deepseek(V32|V4)|KimiK3|Inkling|Ergo|Ernie5_5")
@@ -53,19 +53,27 @@ class LocalTokenizer:
     def can_encode(self, text: PromptText) -> bool:
         return text.api == "completions" or bool(self.renderers)
 
-    def encode(
-        self, text: PromptText, rules: RenderingRules = VLLM_RULES, max_new_bytes: float = math.inf
-    ) -> bytes:
-        """Raises `TooMuchNewText` if more than `max_new_bytes` are not in the cache."""
-        chat = text.chat
+    def render(self, text: PromptText, rules: RenderingRules) -> Rendered:
         if text.api == "completions":
-            adds_special_tokens = bool(chat.get("add_special_tokens", True))
-            return self._encoder.encode(
-                chat["prompt"], adds_special_tokens, text.cache_salt, max_new_bytes
-            )
-        words, tail = self.renderers[rules].render(chat)
-        adds_special_tokens = rules is VLLM_RULES and bool(chat.get("add_special_tokens"))
-        tokens = self._encoder.encode(words, adds_special_tokens, text.cache_salt, max_new_bytes)
+            return Rendered([text.chat["prompt"]])
+        return self.renderers[rules].render(text.chat)
+
+    def encode(
+        self,
+        text: PromptText,
+        rules: RenderingRules = VLLM_RULES,
+        rendered: Rendered | None = None,
+        max_new_characters: float = math.inf,
+    ) -> bytes:
+        """Raises `TooMuchNewText` if more than `max_new_characters` are not in the cache."""
+        pieces, tail = rendered or self.render(text, rules)
+        if text.api == "completions":
+            is_wrapped = bool(text.chat.get("add_special_tokens", True))
+        else:
+            is_wrapped = rules is VLLM_RULES and bool(text.chat.get("add_special_tokens"))
+        if len(tail) > max_new_characters:
+            raise TooMuchNewText
+        tokens = self._encoder.encode(pieces, is_wrapped, text.cache_salt, max_new_characters)
         if not tail:
             return tokens
         more = self._encoder.encode_whole(tail, True)

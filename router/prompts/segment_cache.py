@@ -1,6 +1,7 @@
 """The tokens of recently seen stretches of text, by a hash of the text."""
 
 import threading
+from typing import Any
 
 _ENTRY_BYTES = 160  # what Python spends on one entry, besides its tokens
 
@@ -23,14 +24,17 @@ class SegmentCache:
     def size_bytes(self) -> int:
         return self._young_bytes + self._old_bytes
 
-    def get_all(self, keys: list[int]) -> list[bytes | None]:
-        found = list(map(self._young.get, keys))
-        old = self._old
-        for at in [at for at, tokens in enumerate(found) if tokens is None] if old else ():
-            found[at] = tokens = old.get(keys[at])
-            if tokens is not None:
+    def get_all(self, keys: list[int]) -> tuple[list[bytes], list[int]]:
+        """Return each key's tokens, and the places of those keys that it lacks."""
+        found: list[Any] = list(map(self._young.get, keys))
+        missing = []
+        for at in [at for at, tokens in enumerate(found) if tokens is None]:
+            found[at] = tokens = self._old.get(keys[at])
+            if tokens is None:
+                missing.append(at)
+            else:
                 self.put(keys[at], tokens)
-        return found
+        return found, missing
 
     def put(self, key: int, tokens: bytes) -> None:
         size = len(tokens) + _ENTRY_BYTES

@@ -6,17 +6,17 @@ one. So a prompt can be cut at such a token, and a conversation's earlier turns 
 
 import math
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tokenizers import AddedToken, CompiledTokenizer
 
-from indexer.kernel import tokens_from_dlpack, xxh3
+from indexer.kernel import Segments, tokens_from_dlpack, xxh3
 from indexer.kernel.packed import TOKEN_BYTES
 from router.prompts.segment_cache import SegmentCache
 from router.prompts.text import TooMuchNewText
 
 _SHORTEST_CUT_CHARACTERS = 2048  # a shorter text is tokenized faster than it is cut and stored
-_SMALLEST_MEAN_SEGMENT_BYTES = 24
+_SMALLEST_MEAN_SEGMENT_CHARACTERS = 24
 
 
 class SegmentEncoder:
@@ -40,34 +40,27 @@ class SegmentEncoder:
 
     def encode(
         self,
-        text: str,
+        pieces: Sequence[str],
         add_special_tokens: bool,
         salt: str | None = None,
-        max_new_bytes: float = math.inf,
+        max_new_characters: float = math.inf,
     ) -> bytes:
-        """Texts with different salts share no cached segment. Raises `TooMuchNewText`."""
+        """Tokenize the text that `pieces` make up. Raises `TooMuchNewText`.
+
+        Texts with different salts share no cached segment.
+        """
+        length = sum(map(len, pieces))
         wrapping = self._wrapping if add_special_tokens else (b"", b"")
-        if len(text) < _SHORTEST_CUT_CHARACTERS or not self.separator or wrapping is None:
-            _check_new(len(text), max_new_bytes)
-            return self.encode_whole(text, add_special_tokens)
-        data = text.encode()
-        most = len(data) // _SMALLEST_MEAN_SEGMENT_BYTES
-        segments = data.split(self.separator.encode(), most)
-        if not 1 < len(segments) <= most:
-            _check_new(len(text), max_new_bytes)
-            return self.encode_whole(text, add_special_tokens)
-        seed = xxh3(salt.encode(errors="replace"), self._seed) >> 1 if salt else self._seed
-        # The first segment has keys of its own, because a text's start may be given a space.
-        keys = [xxh3(segments[0], seed + 1)]
-        keys += [xxh3(segment, seed) for segment in segments[1:-1]]
-        pieces = self._cache.get_all(keys)
-        missing = [at for at, piece in enumerate(pieces) if piece is None]
-        _check_new(sum(len(segments[at]) for at in (*missing, -1)), max_new_bytes)
-        for at in missing:
-            pieces[at] = tokens = self._encode_between(segments[at], at > 0, True)
-            self._cache.put(keys[at], tokens)
-        pieces.append(self._encode_between(segments[-1], True, False))
-        return wrapping[0] + self._separator_token.join(pieces) + wrapping[1]  # type: ignore[arg-type]
+        if length >= _SHORTEST_CUT_CHARACTERS and self.separator and wrapping is not None:
+            seed = xxh3(salt.encode(errors="replace"), self._seed) if salt else self._seed
+            most_cuts = length // _SMALLEST_MEAN_SEGMENT_CHARACTERS
+            segments = Segments(pieces, self.separator, seed, most_cuts)
+            if 1 < len(segments.keys) <= most_cuts:
+                tokens = self._tokens_of(segments, max_new_characters)
+                return wrapping[0] + self._separator_token.join(tokens) + wrapping[1]
+        if length > max_new_characters:
+            raise TooMuchNewText
+        return self.encode_whole("".join(pieces), add_special_tokens)
 
     def encode_whole(self, text: str, add_special_tokens: bool) -> bytes:
         encoding = self._tokenizer.encode(
@@ -75,16 +68,24 @@ class SegmentEncoder:
         )
         return tokens_from_dlpack(encoding.ids_dlpack)
 
-    def _encode_between(self, segment: bytes, has_left: bool, has_right: bool) -> bytes:
+    def _tokens_of(self, segments: Segments, max_new_characters: float) -> list[bytes]:
+        """The last segment is not kept, since no separator ends it."""
+        *keys, _ = segments.keys
+        tokens, missing = self._cache.get_all(keys)
+        texts = [segments.text(at) for at in (*missing, len(keys))]
+        if sum(map(len, texts)) > max_new_characters:
+            raise TooMuchNewText
+        for at, text in zip(missing, texts, strict=False):
+            tokens[at] = self._encode_between(text, at > 0, True)
+            self._cache.put(keys[at], tokens[at])
+        tokens.append(self._encode_between(texts[-1], True, False))
+        return tokens
+
+    def _encode_between(self, segment: str, has_left: bool, has_right: bool) -> bytes:
         """A segment is encoded with its separators, which may swallow the space beside them."""
-        text = self.separator * has_left + segment.decode() + self.separator * has_right
+        text = self.separator * has_left + segment + self.separator * has_right
         tokens = self.encode_whole(text, False)
         return tokens[TOKEN_BYTES * has_left : len(tokens) - TOKEN_BYTES * has_right]
-
-
-def _check_new(size: int, limit: float) -> None:
-    if size > limit:
-        raise TooMuchNewText
 
 
 def _best_separator(added: list[AddedToken], sample: str) -> str:

@@ -3,7 +3,7 @@
 import msgspec
 
 from indexer.events.decode import DECODE_ERRORS
-from indexer.kernel import cut_tokens, engine_hash, split_batch
+from indexer.kernel import Segments, count_values, cut_tokens, engine_hash, split_batch
 from indexer.kernel.packed import MAX_TOKEN, pack_hashes, pack_tokens
 
 INVALID = object()
@@ -99,3 +99,24 @@ def _packed_tokens(value):
         if [pair[0] for pair in value] == tokens[:-1]:
             return pack_tokens(tokens), True
     return None, False
+
+
+def check_segments(rng):
+    """Segments join up to their text, and two have one key only if they are equal."""
+    separator = rng.choice(["<s>", "<", "<é>", "—s—", "🙂!"])
+    parts = [separator, separator, separator[:1], "a", "b", "é", "—", "🙂", "\0", "\ud800"]
+    parts = parts[: rng.randint(4, len(parts))]
+    text_by_key = {}
+    for _ in range(4):
+        pieces = ["".join(rng.choices(parts, k=rng.randrange(6))) for _ in range(rng.randrange(5))]
+        most_cuts = rng.choice([0, 2, 1000])
+        segments = Segments(pieces, separator, 7, most_cuts)
+        texts = [segments.text(at) for at in range(len(segments.keys))]
+        assert separator.join(texts) == "".join(pieces)
+        assert len(texts) - 1 == min(most_cuts, sum(piece.count(separator) for piece in pieces))
+        for at, (key, text) in enumerate(zip(segments.keys, texts, strict=True)):
+            assert text_by_key.setdefault(key, (at == 0, text)) == (at == 0, text)
+
+
+def check_count_values(data):
+    assert count_values(data) == sum(map(data.count, b",[{"))

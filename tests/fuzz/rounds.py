@@ -10,7 +10,7 @@ from indexer.events.decode import BadBatch
 from indexer.ingest.snapshot import BadSnapshot
 from indexer.kernel import BlockTable, Radix, _kernel, block_keys, xxh3
 from tests.fuzz import inputs
-from tests.fuzz.oracles import check_cut_tokens, check_split_batch
+from tests.fuzz.oracles import check_count_values, check_cut_tokens, check_segments, check_split_batch
 from tests.indexer.rig import Rig, sweep
 from tests.support.events import stored_prompt
 
@@ -44,6 +44,8 @@ def fuzz_json(rng, tally):
 def fuzz_hashing(rng):
     with Fenced(rng.randbytes(rng.choice([rng.randrange(300), rng.randrange(3000)]))) as data:
         xxh3(data, rng.getrandbits(64))
+        check_count_values(data)
+    check_segments(rng)
     with Fenced(rng.randbytes(4 * rng.randrange(200))) as tokens:
         media = {rng.randint(-1, 5): rng.randbytes(8 * rng.randrange(4))}
         block_keys(tokens, rng.choice([1, 3, 64, 2**31 - 1]), rng.randrange(2), 0, None, media)

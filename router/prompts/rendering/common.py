@@ -22,9 +22,14 @@ class TemplateTraits(NamedTuple):
 
 
 class Rendered(NamedTuple):
-    text: str
+    pieces: list[str]
+    """The text as the template gave it. To join a long history would cost a copy of it."""
     tail: str = ""
     """Text that the engine tokenizes apart, and appends."""
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
 
 
 class Renderer(Protocol):

@@ -12,14 +12,8 @@ from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
+from router.prompts.rendering.sandbox import Sandbox
 from router.prompts.text import Json
-
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_HARMLESS_ATTRIBUTES = {
-    dict: frozenset(["get", "items", "keys", "values"]),
-    str: frozenset(["startswith", "endswith", "split", "strip", "lstrip", "rstrip", "replace"]),
-    LoopContext: frozenset(["index", "index0", "first", "last", "length"]),
-}
 
 
 class _GenerationTag(Extension):
@@ -30,34 +24,6 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """Jinja's sandbox, with shortcuts for the look-ups that a template makes on every message.
-
-    Each shortcut gives what the sandbox itself would, without the checks that dominate the cost
-    of rendering a long history.
-    """
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        kind = type(obj)
-        if kind is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if attribute in _HARMLESS_ATTRIBUTES.get(kind, ()):
-            return getattr(obj, attribute)
-        if kind is Namespace and attribute[0] != "_":
-            value = getattr(obj, attribute, None)
-            if value is not None and not callable(value):
-                return value
-        return super().getattr(obj, attribute)
-
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        owner = type(function.__self__) if type(function) is BuiltinMethodType else None
-        if owner and function.__name__ in _HARMLESS_ATTRIBUTES.get(owner, ()):
-            kwargs.pop("_loop_vars", None)
-            kwargs.pop("_block_vars", None)
-            return function(*args, **kwargs)
-        return super().call(context, function, *args, **kwargs)
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -80,7 +46,7 @@ class ChatTemplate:
     """One compiled template, which renders as the `transformers` library would."""
 
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        environment = _Sandbox(
+        environment = Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
@@ -89,12 +55,14 @@ class ChatTemplate:
         self.source = source
         self.tree = environment.parse(source)
         self._template = environment.from_string(source)
-        # Jinja copies the globals for every rendering, which is slow from its own ChainMap.
-        self._template.globals = dict(self._template.globals)
-        self._defaults = {"documents": None, "tools": None, **special_tokens}
+        self._template.globals = {}  # They are among the defaults, so no rendering copies them.
+        self._defaults = environment.globals | {"documents": None, "tools": None} | special_tokens
 
-    def render(self, messages: list[Json], arguments: Json) -> str:
-        return self._template.render(self._defaults | arguments, messages=messages)
+    def render(self, messages: list[Json], arguments: Json) -> list[str]:
+        """Return the text in the pieces that the template makes."""
+        variables = {**self._defaults, **arguments, "messages": messages}
+        context = self._template.new_context(variables, shared=True)
+        return list(self._template.root_render_func(context))
 
     def with_inline_system(self, words: str) -> str | None:
         """Render a chat whose second system message is `words`. None if the template refuses.

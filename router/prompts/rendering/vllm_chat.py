@@ -59,14 +59,14 @@ class VllmRenderer:
         if not chat.get("continue_final_message"):
             return Rendered(template.render(messages, arguments))
         _mark_end(messages[-1])
-        text = template.render(messages, arguments)
+        text = "".join(template.render(messages, arguments))
         end = text.rindex(_CUT_HERE.strip())
         # A template that trimmed the mark's space would have trimmed the message's too.
-        return Rendered(text[:end] if text.startswith(_CUT_HERE, end) else text[:end].rstrip())
+        return Rendered([text[:end] if text.startswith(_CUT_HERE, end) else text[:end].rstrip()])
 
-    def _trial(self, effort: str) -> Rendered | None:
+    def _trial(self, effort: str) -> str | None:
         try:
-            return self.render(effort_trial(effort))
+            return self.render(effort_trial(effort)).text
         except Exception:  # noqa: BLE001  (a template can raise anything)
             return None
 

@@ -1,5 +1,7 @@
 """The rules by which events become hits."""
 
+import random
+
 import pytest
 
 from indexer.blocks.index import Index
@@ -207,3 +209,21 @@ def test_the_oldest_predictions_go_when_there_are_too_many(rig):
         keys = prompt_of(tokens).keys(rig.rank.shape)
         rig.rank.predictions.add(keys, 5.0, lasting=True, most_blocks=6)
     assert (rig.expected(A), rig.expected(B)) == (0, 64)
+
+
+def test_turns_that_extend_each_other_are_expected_for_as_long_as_any_claims_them(rig):
+    rng, predictions = random.Random(3), rig.rank.predictions
+    story = text(1, 4000)
+    prompts = [story[:end] for end in range(1200, 4001, 400)] + [story[:2000] + text(2, 500)]
+    claims = {}
+    for _ in range(300):
+        number = rng.randrange(len(prompts))
+        if claim := claims.pop(number, None):
+            predictions.release(claim)
+        else:
+            keys = prompt_of(prompts[number]).keys(rig.rank.shape)
+            claims[number] = predictions.add(keys, 5.0, lasting=number % 2, most_blocks=1000)
+        shared = [2000 if n == len(prompts) - 1 else len(prompts[n]) for n in claims]
+        assert rig.expected([*story, 0]) == max(shared, default=0)
+    rig.index.expire(5.0)
+    assert len(rig.index.radix_tables.radix) == 0

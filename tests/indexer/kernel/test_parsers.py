@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from indexer.events.decode import BadBatch, decode_batch
 from tests.fuzz.inputs import random_tokens
-from tests.fuzz.oracles import check_cut_tokens, check_split_batch
+from tests.fuzz.oracles import check_count_values, check_segments, check_cut_tokens, check_split_batch
 from tests.indexer.rig import Rig
 from tests.support.events import as_array, batch, removed, stored
 
@@ -105,3 +105,14 @@ def test_any_bytes_are_split_as_msgspec_reads_them_or_refused(payload):
 def test_a_token_may_be_spelt_wider_than_it_needs(spelling):
     tokens = [*range(500, 700), msgspec.Raw(spelling), *range(500, 700)]
     assert check_split_batch(batch(stored([1], tokens)))
+
+
+def test_segments_make_up_their_text_and_differ_in_key_where_they_differ():
+    rng = random.Random(1)
+    for _ in range(2000):
+        check_segments(rng)
+
+
+def test_values_are_counted_at_every_length():
+    for size in range(600):
+        check_count_values(bytes(range(256)) + b"," * size)

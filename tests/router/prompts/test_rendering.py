@@ -4,6 +4,8 @@ import copy
 import json
 
 import pytest
+from jinja2 import UndefinedError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.exceptions import SecurityError
 
 from router.prompts.rendering.rules import rules_of
@@ -24,7 +26,8 @@ def test_every_body_renders_as_the_engine_rendered_it(engine, template):
     for name in expected:
         body = copy.deepcopy(BODIES[name])
         convert = rules.conversions.get(body["api"], lambda body, _: body)
-        rendered[name] = "".join(renderer.render(convert(body, renderer.traits)))
+        result = renderer.render(convert(body, renderer.traits))
+        rendered[name] = result.text + result.tail
         assert body == BODIES[name], "the body is still needed as it was sent"
     assert rendered == expected
     assert len(expected) > 35
@@ -44,3 +47,36 @@ def test_every_body_renders_as_the_engine_rendered_it(engine, template):
 def test_a_template_stays_in_its_sandbox(source):
     with pytest.raises(SecurityError):
         ChatTemplate(source, {}).render([{"role": "user", "content": "a"}], {})
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "'<' + m.role + '>' + m['content']",
+        "'<' + m.role + m.absent",
+        "m.count + m.count + '>'",
+        "'<' + m.role + m.parts",
+        "m.parts + m.parts + m.parts",
+        "'<' + (m.count + 1 + 2) | string + '>'",
+        "'<' + m.content | safe + '>'",
+        "'<' + [m.content] | map('e') | first + '>'",
+        "m.items is callable, m['items'], m['get'] is callable, m.absent is defined, m['']",
+        "m.role.upper() + m.parts[0]['text'] + '!' if m.role in m.content else m.nothing",
+        "absent.role",
+        "messages['role'], messages.role",
+    ],
+)
+@pytest.mark.parametrize("frame", ["{}", "{{% autoescape true %}}{}{{% endautoescape %}}"])
+def test_the_shortcuts_give_what_jinjas_own_sandbox_gives(expression, frame):
+    def outcome(render):
+        try:
+            return "".join(render())
+        except (TypeError, UndefinedError):
+            return "refused"
+
+    source = frame.format("{% for m in messages %}{{ " + expression + " }}{% endfor %}")
+    parts = [{"text": "t"}]
+    messages = [{"role": "user", "content": "<user>", "count": 1, "items": 2, "parts": parts}]
+    stock = ImmutableSandboxedEnvironment().from_string(source)
+    ours = outcome(lambda: ChatTemplate(source, {}).render(messages, {}))
+    assert ours == outcome(lambda: stock.render(messages=messages))

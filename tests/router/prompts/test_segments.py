@@ -1,5 +1,6 @@
 import json
 import random
+from itertools import pairwise
 
 import pytest
 from tokenizers import Tokenizer
@@ -131,7 +132,11 @@ def assert_equal_to_whole(encoder, seed):
         for _ in range(5):
             history += words(rng, rng.randrange(30))
             wrapped = rng.random() < 0.5
-            assert encoder.encode(history, wrapped) == encoder.encode_whole(history, wrapped)
+            whole = encoder.encode_whole(history, wrapped)
+            assert encoder.encode([history], wrapped) == whole
+            cuts = sorted(rng.choices(range(len(history)), k=rng.choice([2, 50])))
+            pieces = [history[start:end] for start, end in pairwise([0, *cuts, None])]
+            assert encoder.encode(pieces, wrapped) == whole
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -183,9 +188,9 @@ def test_a_later_turn_tokenizes_only_its_new_text():
     counting = Counting(tokenizer_of(FAMILIES["byte-level"]))
     encoder = SegmentEncoder(counting, SegmentCache(1 << 20), SEPARATOR)
     history = "".join(f"{n} {'the ferry ' * 100}{SEPARATOR}" for n in range(50))
-    encoder.encode(history, False)
+    encoder.encode([history], False)
     counting.characters = 0
-    encoder.encode(f"{history}a new turn{SEPARATOR}", False)
+    encoder.encode([history, f"a new turn 🙂{SEPARATOR}"], False)
     assert counting.characters < 50
 
 
@@ -194,4 +199,4 @@ def test_the_cache_forgets_what_was_used_least_recently():
     for key in range(1, 100):
         cache.put(0, b"kept") if key == 1 else cache.get_all([0])
         cache.put(key, bytes(500))
-    assert cache.get_all([0, 1, 99]) == [b"kept", None, bytes(500)]
+    assert cache.get_all([0, 1, 99]) == ([b"kept", None, bytes(500)], [1])

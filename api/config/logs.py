@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _FIELDS = ("request_id", "traceparent", "worker", "status", "reason")
-_ON_PURPOSE = "ASGI callable returned without completing response."  # how a cut stream is relayed
 
 
 class _Text(logging.Formatter):
@@ -37,7 +36,6 @@ def _fields_of(record: logging.LogRecord) -> dict[str, object]:
 def configure_logs(form: str, level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if form == "json" else _Text())
-    handler.addFilter(lambda record: record.msg != _ON_PURPOSE)
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
     for package in ("api", "router", "indexer"):

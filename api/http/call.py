@@ -1,9 +1,9 @@
 """A request as a route sees it, and the router's own errors as replies."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 
 import msgspec
+from msgspec import Struct
 
 from api.http.channel import JSON_TYPE, Channel
 from api.http.head import Headers, RequestHead
@@ -24,8 +24,7 @@ _ANTHROPIC_TYPES = {500: "api_error", 502: "api_error", 503: "overloaded_error"}
 _RETRY_AFTER = (b"retry-after", b"1")
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct):
     """One request with its whole body, and the channel on which to answer it."""
 
     head: RequestHead

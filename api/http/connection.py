@@ -128,10 +128,14 @@ class Connection(asyncio.Protocol):
             if len(exchanges) > _MAX_PIPELINED:
                 raise StopParsing("pipeline_full")
             self._flow.pause()
-        elif is_whole and head.keeps_alive and self._flow.has_room:
-            if answer := self._app.answer_at_once(head, body):
-                self._transport.write(_ANSWER % (len(answer), answer))
-                return
+        elif (
+            is_whole
+            and head.keeps_alive
+            and self._flow.has_room
+            and (answer := self._app.answer_at_once(head, body))
+        ):
+            self._transport.write(_ANSWER % (len(answer), answer))
+            return
         task = self._task = self._task or self._tasks.start(self._serve())
         exchanges.append(Exchange(head, promised_bytes, self._flow, task, body, is_whole))
         if not is_whole:

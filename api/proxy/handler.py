@@ -12,7 +12,7 @@ from api.proxy.relay import AttemptFailed, Relay, WholeReply
 from api.proxy.upstream import Upstream
 from router.core.errors import NotFound, Unavailable
 from router.prompts.apis import APIS, Api
-from router.prompts.body import BodyParser, ParsedRequest
+from router.prompts.body import BodyParser
 from router.scheduling.clock import assigned
 from router.scheduling.tracker import RequestTracker, TrackerDependencies
 

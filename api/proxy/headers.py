@@ -74,7 +74,9 @@ def from_worker(replied: Headers, worker: Worker, request_id: bytes) -> list[tup
     names = dict(replied)
     dropped = _for_one_hop(replied, _HOP_BY_HOP) if b"connection" in names else _HOP_BY_HOP
     headers = [
-        pair for pair in replied if pair[0] not in dropped and not pair[0].startswith(b"x-kvrouter-")
+        pair
+        for pair in replied
+        if pair[0] not in dropped and not pair[0].startswith(b"x-kvrouter-")
     ]
     if REQUEST_ID not in names or REQUEST_ID in dropped:
         headers.append((REQUEST_ID, request_id))

@@ -200,5 +200,3 @@ class Relay:
             return await response.stream(pass_on, self._call.channel.drain)
         except OSError as error:
             raise AttemptFailed(decision.target.worker, why_failed(error), Fault.FAILED) from None
-
-

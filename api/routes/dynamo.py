@@ -90,8 +90,7 @@ def in_dynamo_style(answer: Callable[[Call], Awaitable[Any]], status: int = 200)
         except _Unreadable as error:
             return call.channel.send(error.status, str(error).encode(), PLAIN_TEXT)
         except RouterError as error:
-            return call.channel.send(error.status, msgspec.json.encode({"error": str(error)})
-            )
+            return call.channel.send(error.status, msgspec.json.encode({"error": str(error)}))
 
     return handle
 

@@ -193,7 +193,7 @@ class Questions:
     async def _read(
         self, call: Call, route: str, tenant: Tenant | None = None
     ) -> tuple[RouteQuestion, Question]:
-        body = await decode_body(call.utf8, b"token_ids", charge=call.charge)
+        body = await decode_body(call.utf8, b"token_ids", call.charge)
         try:
             asked = msgspec.convert(body.fields, RouteQuestion)
         except DECODE_ERRORS as error:

@@ -37,7 +37,9 @@ def create_app(service: Service, access: Access, upstream: Upstream) -> Applicat
     )
     app.add(
         Proxy(service.parser, service.tracking, upstream, access).routes(),
-        UnscheduledProxy(fleet, service.parser, service.homes, upstream, access, service.history.fallbacks).routes(),
+        UnscheduledProxy(
+            fleet, service.parser, service.homes, upstream, access, service.history.fallbacks
+        ).routes(),
         model_routes(fleet),
         questions.routes(),
         questions.dashboard_routes(),

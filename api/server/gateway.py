@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 
 async def start_picker(
-    settings: Settings, app: Application, is_ready: Callable[[], bool], certificate: Certificate | None
+    settings: Settings,
+    app: Application,
+    is_ready: Callable[[], bool],
+    certificate: Certificate | None,
 ) -> "PickerServer | None":
     if settings.picker_port is None:
         if settings.picker_health_port is not None:

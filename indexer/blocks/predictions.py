@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from collections import OrderedDict
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from indexer.blocks.tables import RadixTables
 from indexer.kernel.packed import HASH_BYTES, hashes_in
@@ -11,8 +12,7 @@ MAX_PREDICTED_BLOCKS = 500_000
 _FEW_BLOCKS = 64
 
 
-@dataclass(slots=True, eq=False)
-class _Stretch:
+class _Stretch(Struct, eq=False):
     """Keys that are in the table for as long as a claim or a later stretch uses them."""
 
     keys: bytes
@@ -20,8 +20,7 @@ class _Stretch:
     users: int = 1
 
 
-@dataclass(slots=True, eq=False)
-class Claim:
+class Claim(Struct, eq=False):
     """One prompt's predicted blocks, shared by the requests that sent that prompt."""
 
     keys: bytes
@@ -48,11 +47,13 @@ class Predictions:
             return None
         name = hashes_in(keys)[-1]
         claims = self._lasting if lasting else self._brief
-        claim = self._brief.get(name) or self._lasting.get(name) or Claim(keys, expires_at)
+        known = self._brief.get(name) or self._lasting.get(name)
+        claim = known or Claim(keys, expires_at)
         if name in claims and claim.keys == keys:  # A retry or a sibling only renews it.
             claims.move_to_end(name)
         else:
-            self.withdraw(name)
+            if known:
+                self.withdraw(name)
             claim.last_stretch = self._enter(keys)
             self._claimed_blocks += len(keys) // HASH_BYTES
         claim.keys = keys

@@ -32,7 +32,9 @@ def last_covered(
 @final
 class Segments:
     keys: list[int]
-    def __init__(self, pieces: Iterable[str], separator: str, seed: int, most_cuts: int) -> None: ...
+    def __init__(
+        self, pieces: Iterable[str], separator: str, seed: int, most_cuts: int
+    ) -> None: ...
     def text(self, segment: int) -> str: ...
 
 @final

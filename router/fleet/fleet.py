@@ -59,7 +59,8 @@ class Fleet:
         return name in self._serving
 
     def model(self, name: str) -> Model:
-        self._refresh()
+        if self._layout != self.index.layout:  # This runs several times for each request.
+            self._refresh()
         model = self._models.get(name)
         if model is None:
             if name not in self._serving:

@@ -30,6 +30,7 @@ class Model:
             for target in self.targets
             if target.worker.state == "warming" and target.worker.role != "prefill"
         ]
+        self.lacks_urls = not all(worker.spec.url for worker in workers)
         self.has_pairs = any(worker.needs_prefiller for worker in workers)
         self.split_apis = {api for worker in workers for api in worker.engine.split_apis}
         self.pools = list({worker.pool for worker in workers if worker.pool})

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from indexer.kernel.packed import hashes_in, pack_hashes
+from indexer.kernel.packed import HASH_BYTES, hashes_in, pack_hashes
 
 _BACKLOG_FLOOR = 0.1  # A first token that is overdue is still to come.
 # Short prefills ride along in decode steps, so some of them leave a worker as good as idle.
@@ -14,10 +14,12 @@ SAMPLE_TOKENS = 512
 
 def sample_keys(keys: bytes, block_size: int) -> bytes:
     """The key of the block in which each 512 tokens of a prompt end."""
-    blocks = hashes_in(keys)
+    if len(keys) // HASH_BYTES * block_size < SAMPLE_TOKENS:
+        return b""
     if SAMPLE_TOKENS % block_size == 0:
         step = SAMPLE_TOKENS // block_size
         return memoryview(keys).cast("Q")[step - 1 :: step].tobytes()
+    blocks = hashes_in(keys)
     ends = range(SAMPLE_TOKENS, len(blocks) * block_size + 1, SAMPLE_TOKENS)
     # Several samples may end in one large block, and each needs a name of its own.
     return pack_hashes(blocks[(end - 1) // block_size] ^ end for end in ends)
@@ -94,7 +96,7 @@ class Load:
         self.requests -= 1
         self.tokens -= tokens
         users = self._sample_users
-        for key in hashes_in(sampled_keys):
+        for key in hashes_in(sampled_keys) if sampled_keys else ():
             self._samples -= 1
             if (count := users.pop(key)) > 1:
                 users[key] = count - 1

@@ -1,8 +1,7 @@
 """Tells whether a model's prompts come back extended, as the turns of agents do."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
-from itertools import islice
+from functools import lru_cache
 
 from indexer.kernel.packed import hashes_in
 
@@ -14,13 +13,18 @@ _SIGNIFICANT_BITS = 5
 _MARKS_TRIED = 64  # They reach down to a sixteenth of the prompt.
 
 
-def _marks(blocks: int) -> Iterator[int]:
-    """Depths in blocks, at most 6% apart and the same for every prompt, from the deepest."""
-    while blocks:
-        spare_bits = max(0, blocks.bit_length() - _SIGNIFICANT_BITS)
-        blocks = blocks >> spare_bits << spare_bits
-        yield blocks
-        blocks -= 1
+@lru_cache(maxsize=1024)
+def _marks_from(deepest: int) -> tuple[int, ...]:
+    marks = [deepest]
+    while len(marks) < _MARKS_TRIED and marks[-1] > 1:
+        marks.append(_mark_within(marks[-1] - 1))
+    return tuple(marks)
+
+
+def _mark_within(blocks: int) -> int:
+    """Marks are depths in blocks, at most 6% apart and the same for every prompt."""
+    spare_bits = max(0, blocks.bit_length() - _SIGNIFICANT_BITS)
+    return blocks >> spare_bits << spare_bits
 
 
 class Returns:
@@ -40,17 +44,18 @@ class Returns:
         return self._returned_tokens / self._tokens if self._tokens else 0.0
 
     def note(self, keys: bytes, block_size: int, length: int) -> None:
-        blocks = hashes_in(keys)
         returned = 0
-        for depth in islice(_marks(len(blocks)), _MARKS_TRIED):
-            if blocks[depth - 1] in self._ends:
-                del self._ends[blocks[depth - 1]]
-                returned = depth * block_size
-                break
-        if blocks:
-            self._ends[blocks[next(_marks(len(blocks))) - 1]] = None
-            if len(self._ends) > _REMEMBERED_PROMPTS:
-                self._ends.popitem(last=False)
+        if blocks := hashes_in(keys):
+            ends = self._ends
+            deepest = _mark_within(len(blocks))
+            for depth in _marks_from(deepest):
+                if blocks[depth - 1] in ends:
+                    del ends[blocks[depth - 1]]
+                    returned = depth * block_size
+                    break
+            ends[blocks[deepest - 1]] = None
+            if len(ends) > _REMEMBERED_PROMPTS:
+                ends.popitem(last=False)
         self._tokens = _DECAY * self._tokens + length
         self._returned_tokens = _DECAY * self._returned_tokens + returned
         self.are_common = self.share > (_OFF_SHARE if self.are_common else _ON_SHARE)

@@ -1,8 +1,9 @@
 """What a policy is given, and what it gives back."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from indexer.blocks.tables import ANY_TIER, EXPECTED, NO_MATCH, WITH_CPU, Match
 from indexer.keys.prompt import Prompt
@@ -30,8 +31,7 @@ class ExtraPrompts(NamedTuple):
 NO_EXTRA_PROMPTS = ExtraPrompts()
 
 
-@dataclass(slots=True)
-class RoutingContext:
+class RoutingContext(Struct):
     """One prompt, and what each worker has cached of it, at one moment."""
 
     prompt: Prompt
@@ -59,6 +59,8 @@ class RoutingContext:
         """The tokens it need not compute, and their loading time in tokens' worth of compute."""
         match = self.matches.get(target.index.id, NO_MATCH)
         tokens, loading = match[EXPECTED], 0.0
+        if match[ANY_TIER] <= tokens and not self.pooled:
+            return tokens, loading
         pool = self.pooled.get(target.worker.pool, 0)
         for further, share in (
             (match[WITH_CPU], _CPU_LOAD),

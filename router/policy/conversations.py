@@ -5,8 +5,9 @@ or were of another make than this turn's. So each turn is also remembered by a h
 """
 
 from collections import OrderedDict
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from indexer.blocks.index import Index, Matcher
 from indexer.blocks.tables import ANY_TIER, EXPECTED, NO_MATCH, Match
@@ -21,8 +22,7 @@ _MAX_TURNS = 100_000
 _MAX_UNCONFIRMED = 1024
 
 
-@dataclass(slots=True)
-class ConversationTurn:
+class ConversationTurn(Struct):
     """One request of a conversation, and where it went."""
 
     table: "Conversations"

@@ -1,7 +1,8 @@
 """A request for a worker, and the answer."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from indexer.keys.prompt import Prompt
 from router.fleet.worker import Target, Worker
@@ -10,8 +11,7 @@ from router.policy.conversations import ConversationTurn
 from router.tenants.tenant import DEFAULT_TENANT, Tenant
 
 
-@dataclass(slots=True)
-class Question:
+class Question(Struct):
     """What the chooser is told about a request."""
 
     model: str
@@ -38,8 +38,7 @@ class Question:
     api: str = "completions"
 
 
-@dataclass(slots=True)
-class Decision:
+class Decision(Struct):
     """The target chosen for a request, and why. It adds no load until it is reserved."""
 
     model: str

@@ -5,6 +5,7 @@ from router.prompts.fields import DecodedBody
 from router.prompts.text import Json
 
 _BATCH_FIELDS = {"completions": "prompt", "embeddings": "input"}
+_SEQUENCE_FIELDS = frozenset(["prompt", "prompt_embeds", "n", "best_of", "use_beam_search"])
 _BYTES_PER_TOKEN = 4
 _BYTES_PER_LISTED_TOKEN = 6
 _LONG_ENOUGH_TO_MEASURE = 32
@@ -13,7 +14,7 @@ _TYPICAL_TOKENS = 1000
 
 def has_several_sequences(fields: Json) -> bool:
     """A hand-over from prefill to decode carries the cache of one sequence only."""
-    return bool(
+    return not _SEQUENCE_FIELDS.isdisjoint(fields) and bool(
         _prompts_in(fields.get("prompt"))
         or _prompts_in(fields.get("prompt_embeds"))
         or (fields.get("prompt") and fields.get("prompt_embeds"))

@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import msgspec
+from msgspec import Struct
 
 from indexer.keys.prompt import Media, Prompt
 from router.core.errors import BadInput
@@ -36,15 +35,14 @@ from router.tenants.salts import with_salt
 from router.tenants.tenant import DEFAULT_TENANT, Tenant
 
 
-@dataclass(slots=True)
-class ParsedRequest:
+class ParsedRequest(Struct):
     """What the router needs to know of a request. Only its salt may change on the way."""
 
     api: Api
     question: Question
     streams: bool = False
     is_comparable: bool = True
-    """Whether the reply's cached tokens will be this one prompt's prefix hit."""
+    """Whether the reply's cached tokens will be this prompt's hit, and not a sibling's too."""
     is_stored: bool = False
     """Whether the worker will keep the reply, for later requests to name by its id."""
     on_count: Callable[[Worker, int], None] | None = None
@@ -62,7 +60,7 @@ class ParsedRequest:
         return 2 * len(self.question.prompt.tokens)
 
 
-class Asked(NamedTuple):
+class Asked(Struct, frozen=True):
     """What a question says about a body, beyond what an engine would read in it."""
 
     route: str
@@ -97,13 +95,14 @@ class BodyParser:
         self, api: Api, utf8: bytes, tenant: Tenant, charge: MemoryCharge
     ) -> ParsedRequest:
         """Read a request that will be forwarded, and so needs a worker with a URL."""
-        token_fields = (b"prompt",) if api is COMPLETIONS else ()
-        body = await decode_body(utf8, *token_fields, charge=charge)
-        check_forwarded(self._tenants, api.name, body.fields)
-        await check_media(self._tenants, utf8, None if body.is_skimmed else body.fields)
-        if salt := salt_for(self._tenants, tenant, body.fields.get("cache_salt")):
-            charge.add(len(utf8))
-            utf8 = await with_salt(utf8, salt, replaces="cache_salt" in body.fields)
+        body = await decode_body(utf8, b"prompt" if api is COMPLETIONS else None, charge)
+        salt = None
+        if self._tenants.is_shared or self._tenants.has_isolated:
+            check_forwarded(self._tenants, api.name, body.fields)
+            await check_media(self._tenants, utf8, None if body.is_skimmed else body.fields)
+            if salt := salt_for(self._tenants, tenant, body.fields.get("cache_salt")):
+                charge.add(len(utf8))
+                utf8 = await with_salt(utf8, salt, replaces="cache_salt" in body.fields)
         request = await self.read(api, body, Asked(api.name, tenant=tenant))
         request.salted_body = utf8 if salt else None
         request.question.needs_url = True
@@ -126,7 +125,7 @@ class BodyParser:
 
     async def model_of(self, utf8: bytes, charge: MemoryCharge) -> Model:
         """For a request that is forwarded by its model alone."""
-        body = await decode_body(utf8, b"tokens", charge=charge)
+        body = await decode_body(utf8, b"tokens", charge)
         await check_media(self._tenants, utf8, None if body.is_skimmed else body.fields)
         return self._model(body.fields.get("model"))
 
@@ -141,13 +140,15 @@ class BodyParser:
         prompt, reading = await self._prompts.of_text(
             asked.route, model, text, identity, body.tokens
         )
-        await confirm_in_pools(model, prompt)
+        if model.pools:
+            await confirm_in_pools(model, prompt)
         if body.size_bytes > _PAUSE_BYTES:
             await asyncio.sleep(0)  # Naming its turn reads the text once more.
         namespace = repr((model.base, identity.lora_name, identity.cache_salt))
         turn = turn_of(self._conversations, namespace, text, reading, prompt.length)
         previous = fields.get("previous_response_id")
         is_continued = previous and isinstance(previous, str)
+        is_several = has_several_sequences(fields)
         question = Question(
             model.name,
             prompt,
@@ -161,14 +162,14 @@ class BodyParser:
             output_tokens=_output_limit(fields),
             may_split=api.name in model.split_apis
             and body.is_plain_json
-            and not (is_continued or fields.get("background") or has_several_sequences(fields)),
+            and not (is_continued or is_several or fields.get("background")),
             batch=batch_of(api.reads_as, body, prompt.length),
         )
         return ParsedRequest(
             api,
             question,
             streams=fields.get("stream") is True,
-            is_comparable=api.reads_as != "json" and not body.is_skimmed and _is_comparable(fields),
+            is_comparable=not (is_several or body.is_skimmed) and _is_comparable(api, fields),
             is_stored=api is RESPONSES and fields.get("store") is not False,
             on_count=partial(self._note_count, reading.kind, reading.source, prompt.length, turn),
         )
@@ -254,10 +255,10 @@ def _output_limit(fields: Json) -> int:
     return 0
 
 
-def _is_comparable(fields: Json) -> bool:
-    """Siblings hit on each other's blocks, and prompt logprobs bypass the cache."""
+def _is_comparable(api: Api, fields: Json) -> bool:
+    """Prompt logprobs bypass the cache, and only the engine has a stored history's tokens."""
     return not (
-        has_several_sequences(fields)
+        api.reads_as == "json"
         or fields.get("prompt_logprobs") is not None
         or (fields.get("echo") and fields.get("logprobs") is not None)
         or fields.get("prompt_embeds")

@@ -2,9 +2,10 @@
 
 import asyncio
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from indexer.events.decode import DECODE_ERRORS
 from indexer.kernel import cut_tokens
@@ -34,7 +35,7 @@ _NEVER_SKIPPED = (
 )
 
 
-class DecodedBody(NamedTuple):
+class DecodedBody(Struct, frozen=True):
     fields: Json
     size_bytes: int
     tokens: bytes | None = None
@@ -56,13 +57,13 @@ def bad_json(error: Exception) -> BadInput:
 
 
 async def decode_body(
-    utf8: bytes, *token_fields: bytes, charge: MemoryCharge | None = None
+    utf8: bytes, token_field: bytes | None = None, charge: MemoryCharge | None = None
 ) -> DecodedBody:
-    """The first of `token_fields` that holds token ids is read by the kernel.
+    """If `token_field` holds token ids, the kernel reads those.
 
     `charge` grows by what the fields take, and by one more copy for whoever tokenizes them.
     """
-    body, tokens = await without_tokens(utf8, *token_fields, charge=charge)
+    body, tokens = await without_tokens(utf8, token_field, charge) if token_field else (utf8, None)
     size = await parsed_bytes(body, max_values=_MAX_VALUES)
     if charge:
         charge.add(_SKIM_MEMORY_BYTES if size is None else size + len(body))
@@ -79,31 +80,29 @@ async def decode_body(
 
 
 async def without_tokens(
-    utf8: bytes, *names: bytes, charge: MemoryCharge | None = None
+    utf8: bytes, name: bytes, charge: MemoryCharge | None = None
 ) -> tuple[bytes, bytes | None]:
     """Return the body with null in place of a list of token ids, and those ids, packed."""
-    if names and len(utf8) > _CUT_AT_ONCE_BYTES:
-        return await _cut_from_large(utf8, names, charge)
-    for name in names:
-        body, tokens = cut_tokens(utf8, name)
-        if tokens is not None:
-            if charge:
-                charge.add(len(body) + len(tokens))
-            return body, tokens
-    return utf8, None
+    if len(utf8) > _CUT_AT_ONCE_BYTES:
+        return await _cut_from_large(utf8, name, charge)
+    body, tokens = cut_tokens(utf8, name)
+    if tokens is None:
+        return utf8, None
+    if charge:
+        charge.add(len(body) + len(tokens))
+    return body, tokens
 
 
 async def _cut_from_large(
-    utf8: bytes, names: tuple[bytes, ...], charge: MemoryCharge | None
+    utf8: bytes, name: bytes, charge: MemoryCharge | None
 ) -> tuple[bytes, bytes | None]:
-    spans = await _spans_by_name(utf8)
-    for span in filter(None, (spans.get(name.decode()) for name in names)):
-        if tokens := await _read_tokens(utf8, span, charge):
-            if charge:
-                charge.add(len(utf8) - (span.end - span.colon))
-            view = memoryview(utf8)
-            return b"".join([view[: span.colon], b":null", view[span.end :]]), tokens
-    return utf8, None
+    span = (await _spans_by_name(utf8)).get(name.decode())
+    if not (span and (tokens := await _read_tokens(utf8, span, charge))):
+        return utf8, None
+    if charge:
+        charge.add(len(utf8) - (span.end - span.colon))
+    view = memoryview(utf8)
+    return b"".join([view[: span.colon], b":null", view[span.end :]]), tokens
 
 
 async def _read_tokens(utf8: bytes, span: FieldSpan, charge: MemoryCharge | None) -> bytes | None:

@@ -66,14 +66,17 @@ class LocalTokenizer:
         max_new_characters: float = math.inf,
     ) -> bytes:
         """Raises `TooMuchNewText` if more than `max_new_characters` are not in the cache."""
-        pieces, tail = rendered or self.render(text, rules)
+        rendered = rendered or self.render(text, rules)
+        tail = rendered.tail
         if text.api == "completions":
             is_wrapped = bool(text.chat.get("add_special_tokens", True))
         else:
             is_wrapped = rules is VLLM_RULES and bool(text.chat.get("add_special_tokens"))
         if len(tail) > max_new_characters:
             raise TooMuchNewText
-        tokens = self._encoder.encode(pieces, is_wrapped, text.cache_salt, max_new_characters)
+        tokens = self._encoder.encode(
+            rendered.pieces, is_wrapped, text.cache_salt, max_new_characters
+        )
         if not tail:
             return tokens
         more = self._encoder.encode_whole(tail, True)

@@ -4,7 +4,9 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 from indexer.keys.prompt import Media
 from router.config.options import RouterOptions
@@ -32,7 +34,7 @@ _UNUSUAL_TRAITS = TemplateTraits(
 )
 
 
-class PromptTokens(NamedTuple):
+class PromptTokens(Struct, frozen=True):
     """A prompt's tokens, and where they came from."""
 
     tokens: bytes
@@ -68,7 +70,8 @@ class PromptReader:
         self, model: Model, text: PromptText, *, media_given: bool = False
     ) -> PromptTokens:
         state = self._state(model)
-        await self._wait_for_tokenizer(model, state)
+        if state.slot and not (pending := state.first_check or state.slot.loading).done():
+            await self._wait_for_tokenizer(model, state.slot, pending)
         if text.api in ("messages", "responses"):
             await self._convert(model, state, text)
         has_media, reading = text.has_media, None
@@ -137,11 +140,10 @@ class PromptReader:
                 state = self._by_model[model.base] = ModelTokens(slot)
         return state
 
-    async def _wait_for_tokenizer(self, model: Model, state: ModelTokens) -> None:
+    async def _wait_for_tokenizer(
+        self, model: Model, slot: TokenizerSlot, pending: asyncio.Task[None]
+    ) -> None:
         """Wait a moment for one that is loading or being checked, unless workers can stand in."""
-        slot = state.slot
-        if slot is None or (pending := state.first_check or slot.loading).done():
-            return
         if slot.tokenizer is None and any(w.client and w.engine.tokenizes for w in model.workers):
             return
         if time.monotonic() - slot.started_at < _CHECK_SECONDS:

@@ -78,14 +78,15 @@ class PromptBuilder:
         else:
             reading = PromptTokens(text.truncated(tokens), "given", text.exact)
         self.reader.counts[route, reading.source] += 1
-        is_real = reading.source != "text"
-        identity = identity._replace(media=(identity.media or reading.media) if is_real else ())
+        if identity.media or reading.media:
+            is_real = reading.source != "text"
+            identity = identity._replace(media=(identity.media or reading.media) if is_real else ())
         return self.of_tokens(reading.tokens, identity, exact=reading.exact), reading
 
 
 def _has_messages(text: PromptText) -> bool:
     messages = text.body["messages"]
-    return isinstance(messages, list) and any(isinstance(each, dict) for each in messages)
+    return isinstance(messages, list) and dict in map(type, messages)
 
 
 def _settle_prompt(text: PromptText) -> bytes | None:

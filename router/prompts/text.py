@@ -1,6 +1,7 @@
 """A request's words before they are tokens, whichever API they came by."""
 
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -26,6 +27,9 @@ class PromptKind(NamedTuple):
         return f"{self.api} requests with tools" if self.has_tools else f"{self.api} requests"
 
 
+_kind = cache(PromptKind)
+
+
 class TooMuchNewText(Exception):
     """Tokenizing this would take too long to do on the event loop."""
 
@@ -48,15 +52,13 @@ class PromptText:
     """Keeps its cached tokens apart, or their speed would tell what others have sent."""
     chat: Json = field(init=False)
     """The body as a chat or a completion. The reader fills it in for the other APIs."""
+    kind: PromptKind = field(init=False)
 
     def __post_init__(self) -> None:
         self.chat = self.body
         if self.api == "chat" and self.body.get("messages") is None:
             self.api = "completions"
-
-    @property
-    def kind(self) -> PromptKind:
-        return PromptKind(self.api, self.api != "completions" and bool(self.body.get("tools")))
+        self.kind = _kind(self.api, self.api != "completions" and bool(self.body.get("tools")))
 
     @property
     def has_media(self) -> bool:
@@ -109,6 +111,8 @@ def text_of(part: Json) -> object:
 def message_bytes(message: Json) -> bytes:
     """A chat message's words, without the marks that clients change from turn to turn."""
     content = message.get("content")
+    if type(content) is str and len(message) == 2 and message.get("role") in ("user", "assistant"):
+        return f"\n{message['role']}:{content}".encode(errors="replace")
     parts = [_part_bytes(part) for part in (content if isinstance(content, list) else [content])]
     if message.get("role") == "system":
         mark = BILLING_LINE.encode()

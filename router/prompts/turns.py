@@ -1,8 +1,5 @@
 """Names a conversation's turns by their text, so that no tokenizer is needed to relate them."""
 
-from collections.abc import Iterator
-from itertools import islice
-
 from indexer.kernel import xxh3
 from indexer.kernel.packed import TOKEN_BYTES
 from router.policy.conversations import EXACT, CachedTurn, Conversations, ConversationTurn
@@ -32,7 +29,7 @@ def turn_of(
                 break
         basis = EXACT if reading.exact else reading.source
         turn = ConversationTurn(conversations, _key(messages, len(messages), seed), basis, tokens)
-        for count in islice(_earlier_lengths(messages), _TURNS_SEARCHED):
+        for count in _earlier_lengths(messages):
             if earlier := conversations.sent_turn(_key(messages, count, seed)):
                 if earlier.basis != basis:
                     covered = _covered_tokens(earlier, turn, messages[count:])
@@ -43,10 +40,15 @@ def turn_of(
     return turn
 
 
-def _earlier_lengths(messages: list[Json]) -> Iterator[int]:
+def _earlier_lengths(messages: list[Json]) -> list[int]:
     """An earlier request ended just before one of the assistant's messages."""
-    counts = range(len(messages) - 1, 0, -1)
-    return (count for count in counts if messages[count].get("role") == "assistant")
+    counts = []
+    for count in range(len(messages) - 1, 0, -1):
+        if messages[count].get("role") == "assistant":
+            counts.append(count)
+            if len(counts) == _TURNS_SEARCHED:
+                break
+    return counts
 
 
 def _covered_tokens(

@@ -19,7 +19,7 @@ _SILENCE_SECONDS = 5.0  # we hear our own heartbeat, so silence means a dead con
 _envelopes = msgspec.msgpack.Decoder(Envelope)
 
 
-class Channel:
+class RedisChannel:
     """Owns the subscription, and the bounded queue of messages still to be published."""
 
     def __init__(self, link: Link) -> None:

@@ -13,7 +13,7 @@ from router.core.errors import Unavailable
 from router.core.tasks import Tasks, repeat
 from router.fleet.fleet import Fleet
 from router.fleet.worker import Worker
-from router.replicas.channel import Channel
+from router.replicas.channel import RedisChannel
 from router.replicas.home_list import HomeList
 from router.replicas.link import Link
 from router.replicas.load import SharedLoad
@@ -49,7 +49,7 @@ class Replica:
         self._homes = homes
         self.link = Link(url, prefix, scheduler.ledger.replica)
         self.store = RedisStore(self.link)
-        self.channel = Channel(self.link)
+        self.channel = RedisChannel(self.link)
         self.load = scheduler.peers = SharedLoad(fleet, scheduler, self.channel.send)
         homes.listeners.append(lambda home: self.channel.send(Responded(*astuple(home))))
         self.home_list = HomeList(self.link)

@@ -20,7 +20,7 @@ def servers_for(
         decoder = next(worker for worker in model.workers if worker.needs_prefiller)
         if not (question.may_split and prefillers_for(fleet, model, question, (), now, decoder)):
             servers = self_sufficient(servers)
-    if servers := candidates_among(fleet, servers, question, prefer, now):
+    if servers := candidates_among(fleet, model, servers, question, prefer, now):
         return servers
     raise cannot_split(model, question) or _no_worker(model, question)
 
@@ -34,19 +34,24 @@ def prefillers_for(
     decoder: Worker,
 ) -> Sequence[Target]:
     partners = [t for t in model.prefillers if are_partners(t.worker, decoder, question.api)]
-    return candidates_among(fleet, partners, question, prefer, now)
+    return candidates_among(fleet, model, partners, question, prefer, now)
 
 
 def candidates_among(
     fleet: Fleet,
+    model: Model,
     targets: Sequence[Target],
     question: Question,
     prefer: Collection[Target],
     now: float,
 ) -> Sequence[Target]:
-    targets = _eligible(targets, question)
-    if longest := fleet.model(question.model).longest_context:
-        targets = _with_room(targets, question, longest)
+    needs_url = question.needs_url and model.lacks_urls
+    if question.exclude or needs_url or question.why_unfit or question.tenant.cache_salt:
+        targets = _eligible(targets, question)
+    if question.bound_to:
+        targets = [target for target in targets if target.worker.id == question.bound_to]
+    if model.longest_context:
+        targets = _with_room(targets, question, model.longest_context)
     if question.exclude or now < fleet.avoids_until:
         targets = most_promising(targets, now, is_retry=bool(question.exclude))
     if prefer:
@@ -60,19 +65,15 @@ def context_needed(question: Question) -> int:
 
 def _eligible(targets: Sequence[Target], question: Question) -> Sequence[Target]:
     is_isolated = question.tenant.cache_salt
-    if targets and (question.exclude or question.needs_url or question.why_unfit or is_isolated):
-        usable = [
-            target
-            for target in targets
-            if target.worker.id not in question.exclude
-            and (target.worker.spec.url or not question.needs_url)
-            and not (question.why_unfit and question.why_unfit(target.worker))
-            and (not is_isolated or target.worker.honours_salt(question.api))
-        ]
-        targets = targets if len(usable) == len(targets) else usable
-    if question.bound_to:
-        targets = [target for target in targets if target.worker.id == question.bound_to]
-    return targets
+    usable = [
+        target
+        for target in targets
+        if target.worker.id not in question.exclude
+        and (target.worker.spec.url or not question.needs_url)
+        and not (question.why_unfit and question.why_unfit(target.worker))
+        and (not is_isolated or target.worker.honours_salt(question.api))
+    ]
+    return targets if len(usable) == len(targets) else usable
 
 
 def _with_room(targets: Sequence[Target], question: Question, longest: int) -> Sequence[Target]:

@@ -1,7 +1,8 @@
 """Has a policy choose among candidates, and names the reason for its choice."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from indexer.blocks.tables import ANY_TIER, NO_MATCH
 from indexer.kernel import xxh3

@@ -109,7 +109,7 @@ class Chooser:
         servers = servers_for(self.fleet, model, question, (), now)
         if not question.may_split or servers[0].worker.id == question.bound_to:
             return servers
-        prefillers = candidates_among(self.fleet, model.prefillers, question, (), now)
+        prefillers = candidates_among(self.fleet, model, model.prefillers, question, (), now)
         if not prefillers:
             return servers
         return [*prefillers, *(t for t in servers if t.worker.role != "decode")]

@@ -109,8 +109,9 @@ class Attempts:
 
     def on_served(self, by: Worker, now: float) -> None:
         """The request was good after all, so the workers that failed it were at fault."""
-        unjudged, self._judged = self.failures[self._judged :], len(self.failures)
-        for worker, why, fault, successes_before in unjudged:
+        while self._judged < len(self.failures):
+            worker, why, fault, successes_before = self.failures[self._judged]
+            self._judged += 1
             has_recovered = worker.health.successes != successes_before
             if fault is Fault.FAILED and worker is not by and not has_recovered:
                 strike(self._fleet, worker, why, now)

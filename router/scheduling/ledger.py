@@ -61,8 +61,8 @@ class Ledger:
         id = f"{self.replica}-{name}.{tag}" if tag else f"{self.replica}-{name}"
         reservation = self._open_own(id, decision, now, watched)
         reservation.tenant = tenant
-        self._accounts.add(tenant, in_flight=1)
-        self._accounts.usage(tenant).prefill_seconds += (decision.prefill or decision).seconds
+        usage = self._accounts.add(tenant, in_flight=1)
+        usage.prefill_seconds += (decision.prefill or decision).seconds
         if prefill := decision.prefill:
             # The proxy always sees a prefill end. A caller with a reservation may never say.
             lease = self._open_own(f"{id}-prefill", prefill, now, watched or not expires)

@@ -1,6 +1,6 @@
 """The load that one request puts on one rank."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from indexer.blocks.predictions import Claim
 from router.fleet.worker import Target
@@ -9,8 +9,7 @@ from router.policy.prediction import Prediction
 from router.tenants.tenant import Tenant
 
 
-@dataclass(slots=True, eq=False)
-class Reservation:
+class Reservation(Struct, eq=False):
     """A request in flight on one rank. It keeps no prompt, since a caller may hold it for long."""
 
     id: str

@@ -312,11 +312,15 @@ class Scheduler:
         reservation = self.ledger.reserve(
             decision, submission.tenant, now, watched=submission.watched, expires=submission.expires
         )
-        for leg, reserved in ((decision, reservation), (decision.prefill, reservation.lease)):
-            if leg and reserved:
-                offer_to_healer(leg.target, leg.context.prompt, now)
-                reserved.predict(prediction_for(leg, self._options, now), now)
-                if self.peers:
-                    self.peers.opened(reserved)
+        self._announce(decision, reservation, now)
+        if decision.prefill and reservation.lease:
+            self._announce(decision.prefill, reservation.lease, now)
         self.queue.note_sent(reservation.sampled_keys)
         return Assignment(decision, reservation, held_seconds)
+
+    def _announce(self, leg: Decision, reservation: Reservation, now: float) -> None:
+        """Tell the index and the other replicas what is about to reach one worker."""
+        offer_to_healer(leg.target, leg.context.prompt, now)
+        reservation.predict(prediction_for(leg, self._options, now), now)
+        if self.peers:
+            self.peers.opened(reservation)

@@ -1,8 +1,9 @@
 """What a front end gives the scheduler, and what it gets back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from router.core.errors import RouterError
 from router.policy.decision import Decision, Question
@@ -21,8 +22,7 @@ class Assignment(NamedTuple):
 Deliver = Callable[[Assignment | RouterError], None]
 
 
-@dataclass(slots=True, eq=False)
-class Submission:
+class Submission(Struct, eq=False):
     """One request for a worker."""
 
     question: Question

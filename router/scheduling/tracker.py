@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 from router.core.errors import RouterError, WorkerFailed
 from router.core.limits import OwnLimits
@@ -21,7 +21,7 @@ from router.scheduling.first_token import FirstTokenReader
 from router.scheduling.scheduler import Scheduler
 from router.scheduling.submission import Assignment, Deliver, Submission
 from router.scheduling.unscheduled import home_unavailable
-from router.scheduling.usage import IdReader, Usage, UsageReader
+from router.scheduling.usage import NO_USAGE, IdReader, Usage, UsageReader
 from router.telemetry.history import DecisionHistory
 from router.telemetry.recorder import Recorder
 from router.telemetry.requests.record import RequestRecord
@@ -30,6 +30,7 @@ from router.tenants.tenant import Tenant
 log = logging.getLogger(__name__)
 _STREAM_FRAMING_EVENTS = 2  # A stream opens with the role and closes with [DONE].
 _NO_PROGRESS = Progress()
+_request_kind = cache(RequestKind)
 _COMMENT = b":"  # An engine's web server sends these even while the engine is stuck.
 
 
@@ -80,6 +81,7 @@ class RequestTracker:
         self._progress = _NO_PROGRESS
         self._held: Submission | None = None
         self._assignment: Assignment | None = None
+        self._open_legs: tuple[Decision, ...] = ()
         self._batches_before: dict[Target, int] = {}
         self._is_served = False
         self._first_token: FirstTokenReader | None = None
@@ -280,21 +282,20 @@ class RequestTracker:
     def _begin(self, assignment: Assignment, now: float) -> None:
         self._assignment = assignment
         self.record.on_assigned(assignment.decision, assignment.held_seconds, now)
-        self._parts.history.fallbacks["retried"] += bool(self.failures)
-        if not self.failures:
+        is_retry = bool(self._attempts.failures)
+        self._parts.history.fallbacks["retried"] += is_retry
+        if not is_retry:
             self._parts.retries.note_request()
-        for leg in filter(None, (assignment.decision, assignment.decision.prefill)):
-            is_refused = leg.target.worker.numbering.is_refused
-            leg.omits_rank = is_refused or self.request.question.omits_rank
-        for target in self._targets():
-            self._batches_before[target] = target.stream.batches
-            progress = target.worker.health.progress
-            progress.open[self] = partial(self._abandon, target.worker)
-            progress.kind = RequestKind(self.request.api.name, self.request.streams)
-
-    def _targets(self) -> list[Target]:
-        decision = self.assignment.decision
-        return [decision.target, decision.prefill.target] if decision.prefill else [decision.target]
+        request = self.request
+        decision = assignment.decision
+        self._open_legs = (decision, decision.prefill) if decision.prefill else (decision,)
+        for leg in self._open_legs:
+            worker = leg.target.worker
+            leg.omits_rank = worker.numbering.is_refused or request.question.omits_rank
+            self._batches_before[leg.target] = leg.target.stream.batches
+            progress = worker.health.progress
+            progress.open[self] = partial(self._abandon, worker)
+            progress.kind = _request_kind(request.api.name, request.streams)
 
     def _abandon(self, worker: Worker, why: str) -> None:
         if self.on_worker_lost:
@@ -303,9 +304,10 @@ class RequestTracker:
             worker.health.progress.open[self] = partial(self._abandon, worker)
 
     def _release(self, now: float, output_tokens: int | None = None) -> None:
-        if self._assignment:
-            for target in self._targets():
-                target.worker.health.progress.open.pop(self, None)
+        if self._open_legs and self._assignment:
+            for leg in self._open_legs:
+                leg.target.worker.health.progress.open.pop(self, None)
+            self._open_legs = ()
             self._scheduler.release(
                 self._assignment.reservation,
                 now,
@@ -319,7 +321,7 @@ class RequestTracker:
         worker.health.request_succeeded()
         if usage is None:
             return
-        usage = usage if request.is_comparable else Usage()
+        usage = usage if request.is_comparable else NO_USAGE
         if worker.facts and not worker.facts.reports_cached_tokens:
             usage = usage._replace(cached_tokens=None)
         self.record.on_usage(usage.prompt_tokens, usage.cached_tokens)

@@ -27,6 +27,9 @@ class Usage(NamedTuple):
     output_tokens: int | None = None
 
 
+NO_USAGE = Usage()
+
+
 class _Details(Struct):
     cached_tokens: _Count = None
 
@@ -59,7 +62,7 @@ class UsageReader:
     __slots__ = ("_carried", "events", "usage")
 
     def __init__(self) -> None:
-        self.usage = Usage()
+        self.usage = NO_USAGE
         self.events = 0
         self._carried = b""
 

@@ -1,6 +1,5 @@
 """What each tenant is using."""
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -24,10 +23,13 @@ class Accounts:
 
     def __init__(self) -> None:
         self.by_label: dict[str, TenantUsage] = {}
-        self._requests: Counter[str] = Counter()
+        self._requests: dict[str, int] = {}
 
     def check_room(self, tenant: Tenant) -> None:
-        if tenant.max_requests is not None and self._requests[tenant.name] >= tenant.max_requests:
+        if (
+            tenant.max_requests is not None
+            and self._requests.get(tenant.name, 0) >= tenant.max_requests
+        ):
             raise Overloaded(
                 "tenant_limit",
                 f"The tenant {quoted(tenant.name)} may have {tenant.max_requests} requests in "
@@ -44,13 +46,13 @@ class Accounts:
             if not (label in labels or usage.in_flight or usage.held):
                 del self.by_label[label]
 
-    def add(self, tenant: Tenant, *, in_flight: int = 0, held: int = 0) -> None:
+    def add(self, tenant: Tenant, *, in_flight: int = 0, held: int = 0) -> TenantUsage:
         usage = self.usage(tenant)
         usage.in_flight += in_flight
         usage.held += held
-        self._requests[tenant.name] += in_flight + held
-        if not self._requests[tenant.name]:
-            del self._requests[tenant.name]
+        if requests := self._requests.pop(tenant.name, 0) + in_flight + held:
+            self._requests[tenant.name] = requests
+        return usage
 
     def usage(self, tenant: Tenant) -> TenantUsage:
         usage = self.by_label.get(tenant.label)

@@ -10,7 +10,12 @@ from indexer.events.decode import BadBatch
 from indexer.ingest.snapshot import BadSnapshot
 from indexer.kernel import BlockTable, Radix, _kernel, block_keys, xxh3
 from tests.fuzz import inputs
-from tests.fuzz.oracles import check_count_values, check_cut_tokens, check_segments, check_split_batch
+from tests.fuzz.oracles import (
+    check_count_values,
+    check_cut_tokens,
+    check_segments,
+    check_split_batch,
+)
 from tests.indexer.rig import Rig, sweep
 from tests.support.events import stored_prompt
 

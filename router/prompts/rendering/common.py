@@ -3,6 +3,8 @@
 import json
 from typing import Any, NamedTuple, Protocol
 
+from msgspec import Struct
+
 from router.prompts.text import Json
 
 
@@ -21,7 +23,7 @@ class TemplateTraits(NamedTuple):
     """Whether SGLang was started with a reasoning parser."""
 
 
-class Rendered(NamedTuple):
+class Rendered(Struct, frozen=True):
     pieces: list[str]
     """The text as the template gave it. To join a long history would cost a copy of it."""
     tail: str = ""

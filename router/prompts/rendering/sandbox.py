@@ -43,7 +43,7 @@ class _Compiler(CodeGenerator):
             self.visit(nodes.Tuple(terms, "load"), frame)
             self.write(")")
         else:
-            super().visit_Add(node, frame)  # type: ignore[misc]
+            super().visit_Add(node, frame)
 
     def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
         if isinstance(node.node, nodes.Name) and (key := _string_in(node.arg)):

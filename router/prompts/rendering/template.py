@@ -2,15 +2,12 @@
 
 import json
 from datetime import datetime
-from types import BuiltinMethodType
 from typing import Any, ClassVar, NoReturn
 
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
 
 from router.prompts.rendering.sandbox import Sandbox
 from router.prompts.text import Json

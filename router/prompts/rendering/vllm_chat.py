@@ -22,6 +22,7 @@ _CUT_HERE = "CONTINUE_FINAL_MESSAGE_TAG "
 _DECLARED_PART_KEYS = frozenset(
     ["type", "text", "refusal", "thinking", "closed", "name", "uuid", "data", "file"]
 )
+_ARGUMENT_FIELDS = frozenset(["chat_template_kwargs", "documents", "reasoning_effort"])
 _TOKENIZE_FIELDS = (
     "add_generation_prompt",
     "continue_final_message",
@@ -115,6 +116,8 @@ def _reasoning(message: Json) -> Any:
 
 
 def _template_arguments(chat: Json) -> Json:
+    if _ARGUMENT_FIELDS.isdisjoint(chat):
+        return {}
     asked = chat.get("chat_template_kwargs") or {}
     arguments = asked | given(chat, "documents", "reasoning_effort")
     if chat.get("reasoning_effort") is not None and "enable_thinking" not in asked:

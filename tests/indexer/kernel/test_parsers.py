@@ -10,7 +10,12 @@ from hypothesis import strategies as st
 
 from indexer.events.decode import BadBatch, decode_batch
 from tests.fuzz.inputs import random_tokens
-from tests.fuzz.oracles import check_count_values, check_segments, check_cut_tokens, check_split_batch
+from tests.fuzz.oracles import (
+    check_count_values,
+    check_cut_tokens,
+    check_segments,
+    check_split_batch,
+)
 from tests.indexer.rig import Rig
 from tests.support.events import as_array, batch, removed, stored
 

@@ -5,8 +5,8 @@ import json
 
 import pytest
 from jinja2 import UndefinedError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.exceptions import SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from router.prompts.rendering.rules import rules_of
 from router.prompts.rendering.template import ChatTemplate

@@ -45,6 +45,13 @@ async def test_each_tenant_hits_only_on_its_own_prompts(start, start_worker):
     assert await complete(router, "api") == (96, 96)
 
 
+async def test_the_only_tenant_has_its_salt_too(start_router, start_worker):
+    worker = await start_worker()
+    router = await start_router(worker, tenants=[{"name": "default", "cache_salt": "a-secret"}])
+    await complete(router, None)
+    assert [seen.json["cache_salt"] for seen in worker.sent_to(COMPLETIONS)] == ["a-secret"]
+
+
 async def test_no_chosen_salt_reaches_a_tenants_cache(start, start_worker):
     worker = await start_worker()
     router = await start(worker)

@@ -102,7 +102,9 @@ class UnscheduledProxy:
             try:
                 while not reply.is_whole:
                     if channel.write(reply.take()):
-                        await asyncio.wait_for(reply.progress(), silence)
+                        # `wait_for` loses a cancellation that comes together with a chunk.
+                        async with asyncio.timeout(silence):
+                            await reply.progress()
                     else:
                         await channel.drain()
             except OSError:

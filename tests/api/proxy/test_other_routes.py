@@ -1,14 +1,21 @@
 """The routes beside generation, the model list, and errors in Anthropic's shape."""
 
+import asyncio
+
 import aiohttp
 import anthropic
 import pytest
 
+from api.proxy import unscheduled
 from router.prompts.apis import APIS, TOKENIZER_ROUTES
-from tests.support.engines import answer
+from tests.support.engines import answer, hang, hang_up, open_stream
+from tests.support.router import PATIENCE_SECONDS, eventually
 
 JSON_ROUTES = [*TOKENIZER_ROUTES, *(path for path, api in APIS.items() if api.reads_as == "json")]
 HELLO = [{"role": "user", "content": "Hello"}]
+STORED = "/v1/responses/resp_1"
+UNSCHEDULED = [("POST", "/tokenize"), ("GET", STORED)]
+PATIENCE = aiohttp.ClientTimeout(PATIENCE_SECONDS)
 
 
 async def test_each_goes_unchanged_to_a_worker_of_its_model(start_router, start_worker):
@@ -35,6 +42,85 @@ async def test_counting_tokens_passes_over_a_failing_worker_and_is_no_decision(
             counted = await client.messages.count_tokens(model="demo", messages=HELLO)
             assert counted.input_tokens == 7
     assert await router.metric("decisions_total") == 0
+
+
+@pytest.fixture
+def serving(start_router, start_worker):
+    """A router whose one worker has the stored response, and gives clients' calls to `handler`."""
+
+    async def serving(handler):
+        async def stored(request):
+            is_search = "stream" not in request.query
+            return await (answer() if is_search else handler)(request)
+
+        worker = await start_worker()
+        router = await start_router(worker)
+        worker.routes |= {"/tokenize": stored, STORED: stored}
+        return router
+
+    return serving
+
+
+def allow_silence(monkeypatch, seconds):
+    monkeypatch.setattr(unscheduled, "_TOKENIZER_SILENCE_SECONDS", seconds)
+    monkeypatch.setattr(unscheduled, "_STORED_SILENCE_SECONDS", seconds)
+
+
+def ask(router, method, path):
+    body = {"model": "demo"} if method == "POST" else None
+    return router.http.request(method, path + "?stream=true", json=body, timeout=PATIENCE)
+
+
+@pytest.mark.parametrize(("method", "path"), UNSCHEDULED)
+@pytest.mark.parametrize("mishap", [hang_up, pytest.param(hang, id="silence")])
+async def test_a_reply_that_breaks_off_is_cut_for_the_client_too(
+    serving, monkeypatch, method, path, mishap
+):
+    async def break_off(request):
+        await open_stream(request)
+        await has_begun.wait()
+        await mishap(request)
+
+    if mishap is hang:
+        allow_silence(monkeypatch, 0.4)
+    has_begun = asyncio.Event()
+    router = await serving(break_off)
+    async with ask(router, method, path) as reply:
+        has_begun.set()
+        assert reply.status == 200
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await reply.read()
+    assert await router.metric("fallbacks_total", kind="stream_cut") == 1
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "status"), [("POST", "/tokenize", 502), ("GET", STORED, 503)]
+)
+async def test_a_worker_that_never_answers_is_given_up(serving, monkeypatch, method, path, status):
+    allow_silence(monkeypatch, 0.01)
+    async with ask(await serving(hang), method, path) as reply:
+        assert (reply.status, "did not answer in time" in await reply.text()) == (status, True)
+
+
+async def test_a_client_that_leaves_just_as_a_chunk_arrives_frees_its_worker(serving):
+    streams = []
+
+    async def stream(request):
+        streams.append(await open_stream(request))
+        try:
+            await hang(request)
+        finally:
+            streams.clear()
+
+    router = await serving(stream)
+    reader, writer = await asyncio.open_connection("127.0.0.1", router.url.rpartition(":")[2])
+    writer.write(f"GET {STORED}?stream=true HTTP/1.1\r\n\r\n".encode())
+    await reader.readuntil(b"choices")
+    # Neither call yields, so the router learns of both in one turn of the loop.
+    await streams[0].write(b"data: {}\n\n")
+    writer.write_eof()
+    await eventually(lambda: not streams)
+    writer.close()
 
 
 async def test_audio_goes_by_the_model_in_its_form(start_router, start_worker):

@@ -14,6 +14,7 @@ class RequestHead:
         "header",
         "headers",
         "is_from_gateway",
+        "is_http_1_0",
         "keeps_alive",
         "method",
         "path",
@@ -28,6 +29,7 @@ class RequestHead:
         headers: Headers,
         *,
         keeps_alive: bool = False,
+        is_http_1_0: bool = False,
         is_from_gateway: bool = False,
     ) -> None:
         self.method = method
@@ -37,6 +39,8 @@ class RequestHead:
         self.header = dict(reversed(headers)).get
         """From a name to its first value."""
         self.keeps_alive = keeps_alive
+        self.is_http_1_0 = is_http_1_0
+        """Such a client understands neither chunks nor 100 Continue."""
         self.is_from_gateway = is_from_gateway
         """True for a request that a gateway puts to the endpoint picker."""
         self.forwardable: dict[bytes, bytes] | None = None

@@ -103,6 +103,9 @@ class RequestParser:
         return data[len(body) :]
 
     def _parse(self, data: bytes) -> None:
+        # Some clients end a body with a blank line, which must not start a request's deadline.
+        if not (self.is_unfinished or data.lstrip(b"\r\n")):
+            return
         self.is_unfinished = True
         self._other_bytes_in_read = len(data)
         self._unparsed_bytes += len(data)
@@ -165,21 +168,27 @@ class RequestParser:
             self._sink.on_more_body(body, is_last)
 
     def _read_head(self, llhttp: httptools.HttpRequestParser) -> tuple[RequestHead, int]:
+        promised_bytes = 0
+        headers = []
         try:
             url = httptools.parse_url(self._url)
             path = unquote((url.path or b"/").decode("ascii"))
-        except (httptools.HttpParserError, UnicodeError):
+            for name, value in self._fields:
+                if (name := name.lower()) == b"content-length":
+                    promised_bytes = int(value)  # llhttp allows more leading zeros than `int`.
+                else:
+                    headers.append((name, value.rstrip(b" \t")))
+        except (httptools.HttpParserError, ValueError):
             raise StopParsing("bad_http") from None
-        promised_bytes = 0
-        headers = []
-        for name, value in self._fields:
-            if (name := name.lower()) == b"content-length":
-                promised_bytes = int(value)
-            else:
-                headers.append((name, value.rstrip(b" \t")))
-        keeps_alive = llhttp.should_keep_alive() and llhttp.get_http_version() == "1.1"
-        method = llhttp.get_method().decode()
-        head = RequestHead(method, path, url.query or b"", headers, keeps_alive=keeps_alive)
+        is_http_1_0 = llhttp.get_http_version() != "1.1"
+        head = RequestHead(
+            llhttp.get_method().decode(),
+            path,
+            url.query or b"",
+            headers,
+            keeps_alive=llhttp.should_keep_alive() and not is_http_1_0,
+            is_http_1_0=is_http_1_0,
+        )
         return head, promised_bytes
 
     def _remember(self, head: RequestHead, written: bytes) -> None:

@@ -7,6 +7,7 @@ import asyncio
 import logging
 import time
 from collections import deque
+from contextlib import suppress
 from typing import Any, cast
 
 from api.http.application import Application
@@ -72,6 +73,8 @@ class Connection(asyncio.Protocol):
         self._task: asyncio.Task[Any] | None = None
         self._next_request: asyncio.Future[None] | None = None
         self._is_refused = False
+        """Whether the client's further bytes are thrown away."""
+        self._is_ending = False
         self.active_at = time.monotonic()
         self.head_cost = 0
         self._due_at: float | None = self.active_at + watchdog.timeout_seconds
@@ -104,10 +107,10 @@ class Connection(asyncio.Protocol):
         self._flow.on_room()
 
     def data_received(self, data: bytes) -> None:
+        self.active_at = now = time.monotonic()
         if self._is_refused:
             return
         parser = self._parser
-        self.active_at = now = time.monotonic()
         try:
             parser.feed(data)
         except StopParsing as stop:
@@ -153,7 +156,7 @@ class Connection(asyncio.Protocol):
         if self._exchanges:
             self._exchanges[-1].keeps_alive = False
         else:
-            self._transport.close()
+            self._flow.close()
 
     def overdue(self, now: float) -> str | None:
         """Name the deadline that the client has missed, if any."""
@@ -173,8 +176,10 @@ class Connection(asyncio.Protocol):
     def drop(self, cause: str) -> None:
         if cause in _REFUSALS and self._may_refuse and self._parser.is_unfinished:
             self._transport.write(_REFUSALS[cause])
-            self._transport.close()
-        if self._transport.get_write_buffer_size() or not self._transport.is_closing():
+            self._flow.close()
+        if self._transport.get_write_buffer_size():
+            self._flow.reset()
+        elif not self._transport.is_closing():
             self._transport.abort()
 
     async def _serve(self) -> None:
@@ -196,14 +201,19 @@ class Connection(asyncio.Protocol):
                 ):
                     return
                 exchanges.popleft()
+                if exchanges and exchange.task.cancelling():  # The drain is over.
+                    return
                 self.active_at = time.monotonic()
                 if flow.is_paused and len(exchanges) < 2:
                     flow.resume()
         finally:
+            if exchanges and exchanges[0].needs_reset:
+                flow.reset()
+            else:
+                self._end()
             self._is_refused = True
             self._task = self._arriving = None
             exchanges.clear()
-            self._transport.close()
 
     @property
     def _has_whole_requests(self) -> bool:
@@ -230,16 +240,41 @@ class Connection(asyncio.Protocol):
             log.warning("A request was not valid HTTP/1.1. Is a client using https://?")
         self._is_refused = True
         self._due_at = None
-        transport = self._transport
         if self._has_whole_requests:  # The requests before it get their replies.
             if self._arriving:
                 self._exchanges.pop()
             self.close_when_idle()
             return
         if self._may_refuse:
-            transport.write(_REFUSALS[cause])
-        if self._exchanges or transport.is_closing() or not transport.can_write_eof():
-            transport.close()
-        else:  # Closing with bytes unread would reset the connection, and lose the refusal.
-            transport.write_eof()
-            asyncio.get_running_loop().call_later(_LINGER_SECONDS, transport.abort)
+            self._transport.write(_REFUSALS[cause])
+        if self._exchanges:
+            self._exchanges[0].abandon()
+        self._end()
+
+    def _end(self) -> None:
+        """Close, but let a client that is still sending finish first.
+
+        Closing with bytes unread would reset the connection, and lose the last reply.
+        """
+        transport = self._transport
+        if self._is_ending or transport.is_closing():
+            return
+        self._is_ending = True
+        self._due_at = None
+        if not (self._is_refused or self._parser.is_unfinished or self._flow.is_paused):
+            self._flow.close()
+            return
+        if transport.can_write_eof():
+            with suppress(OSError):
+                transport.write_eof()
+        self._flow.resume()
+        self.active_at = time.monotonic()
+        self._linger(self.active_at + self._watchdog.timeout_seconds)
+
+    def _linger(self, latest: float) -> None:
+        """Wait while the client keeps sending. One that has its reply mostly closes first."""
+        seconds = min(self.active_at + _LINGER_SECONDS, latest) - time.monotonic()
+        if seconds > 0:
+            asyncio.get_running_loop().call_later(seconds, self._linger, latest)
+        elif not self._transport.is_closing():
+            self._flow.close()

@@ -1,7 +1,10 @@
 """One request and its reply, on a client's socket."""
 
 import asyncio
+import socket
+import struct
 from collections.abc import Callable
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -15,6 +18,7 @@ _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 _STATUS_LINES = {n: b"HTTP/1.1 %d %b" % (n, _PHRASES.get(n, b"")) for n in range(100, 600)}
 _WITHOUT_BODY = (204, 304)
 _LENGTH_LINE = b"\r\ncontent-length: "
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 def head_lines(status: int, headers: Headers, keeps_alive: bool) -> bytes:
@@ -26,7 +30,7 @@ def head_lines(status: int, headers: Headers, keeps_alive: bool) -> bytes:
 
 
 class ClientFlow:
-    """Owns the back-pressure on one client's socket, in both directions."""
+    """Owns the back-pressure on one client's socket, in both directions, and its closing."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self.transport = transport
@@ -57,6 +61,33 @@ class ClientFlow:
     async def drain(self) -> None:
         if not self.has_room:
             await self._room.wait()
+
+    def close(self) -> None:
+        """Close once all is sent. It may be called again."""
+        transport = self.transport
+        if not transport.is_closing():  # A second close breaks asyncio's TLS transport.
+            transport.close()
+        if transport.get_extra_info("sslcontext") and not transport.get_write_buffer_size():
+            # TLS would wait 30 s for the client's own close, which an idle client never sends.
+            self._shut_down(socket.SHUT_RD)
+
+    def reset(self) -> None:
+        """Drop what is unsent, in a way that no client can take for the end of a reply."""
+        with suppress(OSError):
+            if raw := self.transport.get_extra_info("socket"):
+                raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        self.transport.abort()
+
+    def _shut_down(self, how: int) -> None:
+        """uvloop's stand-in for the socket has no `shutdown`, so this goes through a copy."""
+        if raw := self.transport.get_extra_info("socket"):
+            with suppress(OSError), socket.fromfd(raw.fileno(), raw.family, raw.type) as copy:
+                copy.shutdown(how)
+
+
+class _ClosedTransport(asyncio.Transport):
+    def is_closing(self) -> bool:
+        return True
 
 
 class Exchange:
@@ -128,13 +159,18 @@ class Exchange:
         if self._on_lost:
             self._on_lost()
 
+    def abandon(self) -> None:
+        """Treat the client as gone, though its socket stays open for a refusal."""
+        self._transport = _ClosedTransport()
+        self.on_lost()
+
     async def read_body(self, incoming: IncomingBody) -> None:
         if len(self._unread) > _MAX_UNREAD_BYTES:
             self._flow.resume()
         incoming.add(self._unread)
         self._unread = b""
         if not (self._is_whole or self._transport.is_closing()):
-            if (self.head.header(b"expect") or b"").lower() == b"100-continue":
+            if self._expects_continue:
                 self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             self._incoming = incoming
             self._arrival = self.task.get_loop().create_future()
@@ -154,6 +190,8 @@ class Exchange:
     def send(self, status: int, body: bytes, headers: Headers = (JSON_TYPE,)) -> int:
         if self.has_begun:  # The reply that has begun is cut instead.
             return status
+        if not self._is_whole:
+            self._answer_early()
         lines = head_lines(status, headers, self.keeps_alive)
         if _LENGTH_LINE not in lines and status not in _WITHOUT_BODY:
             lines += b"%b%d" % (_LENGTH_LINE, len(body))
@@ -162,9 +200,13 @@ class Exchange:
         return status
 
     def begin(self, status: int, headers: Headers) -> None:
+        if not self._is_whole:
+            self._answer_early()
         lines = head_lines(status, headers, self.keeps_alive)
         self.has_begun = True
-        self._is_chunked = _LENGTH_LINE not in lines and status not in _WITHOUT_BODY
+        self._is_chunked = not (
+            _LENGTH_LINE in lines or status in _WITHOUT_BODY or self.head.is_http_1_0
+        )
         if not self._transport.is_closing():
             framing = b"\r\ntransfer-encoding: chunked" if self._is_chunked else b""
             self._transport.write(lines + framing + b"\r\n\r\n")
@@ -183,6 +225,21 @@ class Exchange:
         if self._is_chunked:
             last = b"%x\r\n%b\r\n0\r\n\r\n" % (len(last), last) if last else b"0\r\n\r\n"
         self._complete(last)
+
+    @property
+    def needs_reset(self) -> bool:
+        """A close ends an HTTP/1.0 reply, so it would make one that was cut look whole."""
+        return self.head.is_http_1_0 and self.has_begun and not self.is_complete
+
+    @property
+    def _expects_continue(self) -> bool:
+        expected = self.head.header(b"expect", b"").lower()
+        return expected == b"100-continue" and not self.head.is_http_1_0
+
+    def _answer_early(self) -> None:
+        # The body may now never come, and the next request would be taken for it.
+        if self._expects_continue:
+            self.keeps_alive = False
 
     def _complete(self, data: bytes) -> None:
         self.is_complete = True

@@ -19,17 +19,6 @@ def head(path, length, more=b""):
     return b"POST %b HTTP/1.1\r\ncontent-length: %d\r\n%b\r\n" % (path.encode(), length, more)
 
 
-@pytest.fixture
-def dial(cleanup):
-    async def dial(router, sent=b""):
-        reader, writer = await asyncio.open_connection("127.0.0.1", router.url.rpartition(":")[2])
-        cleanup.callback(writer.close)
-        writer.write(sent)
-        return reader, writer
-
-    return dial
-
-
 def rest(reader):
     return asyncio.wait_for(reader.read(), 30)
 

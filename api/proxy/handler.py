@@ -11,6 +11,7 @@ from api.proxy.headers import from_client, log_fields
 from api.proxy.relay import AttemptFailed, Relay, WholeReply
 from api.proxy.upstream import Upstream
 from router.core.errors import NotFound, Unavailable
+from router.core.tasks import let_others_catch_up
 from router.prompts.apis import APIS, Api
 from router.prompts.body import BodyParser
 from router.scheduling.clock import assigned
@@ -73,6 +74,7 @@ class Proxy:
                 request.salted_body = None
             call.keep_only(request.memory_bytes)
             record.on_parsed(request.question, time.monotonic())
+            await let_others_catch_up()
             # The router's own keys stay here. Any other may be the engine's, and goes on.
             has_our_key = bool(self._access.keys_held(call.head))
             headers = from_client(call.head, has_our_key, record.id, api.reads_as != "form")

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from api.http.head import RequestHead
 from api.proxy.reply import BadReply, Reply, WorkerConnection
+from router.core.tasks import let_others_catch_up
 from router.fleet.client import CONNECT_SECONDS, IDLE_SECONDS, describe
 
 
@@ -76,6 +77,7 @@ class Upstream:
         head = b"\r\n".join(lines)
         if not head.count(b"\n") == head.count(b"\r") == len(lines):
             raise ValueError("A header or path holds a line break.")
+        await let_others_catch_up()
         connection = self._take_idle(url) or await self._connect(url, origin)
         reply = connection.send(head, body)
         del body  # The caller may drop a large body while a long reply is awaited.

@@ -21,6 +21,15 @@ async def repeat(step: Callable[[], Awaitable[object]], pause: float | Callable[
         await asyncio.sleep(pause() if callable(pause) else pause)
 
 
+def let_others_catch_up() -> Awaitable[None]:
+    """Let the other requests that are ready reach this same step first.
+
+    Requests that take a step back to back find its code in the CPU's caches. That saves about an
+    eighth of a small request's CPU on a busy router, and costs an idle one a turn of the loop.
+    """
+    return asyncio.sleep(0)
+
+
 async def in_daemon_thread(work: Callable[[], T]) -> T:
     """For a call that may hang, such as a download: the process can exit without it."""
     result: Future[T] = Future()

@@ -26,11 +26,19 @@ _MAX_TOKENIZERS = 64
 _FIRST_RETRY_SECONDS = 2.0
 _LONGEST_RETRY_SECONDS = 60.0
 _INLINE_SECONDS = 0.005
-_INLINE_NEW_CHARACTERS = 32 << 10
+_INLINE_NEW_BYTES = 32 << 10
 _INLINE_BYTES = 1 << 20
 _MAX_QUEUED = 64
 # Tokenizing takes up to 60 times a text's size in memory, and cannot be interrupted.
 _MAX_TEXT_BYTES = min(4 << 20, memory_bytes() // 1000)
+_SizeClass = tuple[int, int]
+
+
+def _size_class(text: PromptText) -> _SizeClass:
+    """Rendering takes time by the byte and by the message. Each doubling of either is a class."""
+    messages = text.chat.get("messages")
+    count = len(messages) if isinstance(messages, list) else 0
+    return (text.size_bytes >> 11).bit_length(), count.bit_length()
 
 
 class TokenizerSlot:
@@ -42,8 +50,8 @@ class TokenizerSlot:
         self.tokenizer: LocalTokenizer | None = None
         self.error: str | None = None
         self.started_at = time.monotonic()
-        self._seconds_by_size: dict[int, float] = {}
-        """What recent texts took to render, for each doubling of their size."""
+        self._seconds_by_size: dict[_SizeClass, float] = {}
+        """What recent texts took to render."""
         self._retry_at: float | None = None
         self._retry_seconds = _FIRST_RETRY_SECONDS
         self.loading = asyncio.create_task(self._load())
@@ -63,7 +71,7 @@ class TokenizerSlot:
         tokenizer = self.tokenizer
         if tokenizer is None or text.size_bytes > _MAX_TEXT_BYTES or not tokenizer.can_encode(text):
             return None
-        size = (text.size_bytes >> 11).bit_length()
+        size = _size_class(text)
         usual_seconds = self._seconds_by_size.get(size, math.inf)
         rendered = None
         try:
@@ -72,7 +80,7 @@ class TokenizerSlot:
                 started = time.perf_counter()
                 rendered = tokenizer.render(text, rules)
                 self._note_rendering(size, time.perf_counter() - started)
-                return tokenizer.encode(text, rules, rendered, _INLINE_NEW_CHARACTERS)
+                return tokenizer.encode(text, rules, rendered, _INLINE_NEW_BYTES)
         except TooMuchNewText:
             pass
         except Exception:  # noqa: BLE001  (a template can raise anything at a malformed chat)
@@ -86,18 +94,20 @@ class TokenizerSlot:
         text: PromptText,
         rules: RenderingRules,
         rendered: Rendered | None,
-        size: int,
+        size: _SizeClass,
     ) -> bytes | None:
         try:
             if rendered is None:
                 started = time.thread_time()
                 rendered = tokenizer.render(text, rules)
                 self._note_rendering(size, time.thread_time() - started)
+            if sum(map(len, rendered.pieces)) > _MAX_TEXT_BYTES:  # A text may outgrow its body.
+                return None
             return tokenizer.encode(text, rules, rendered)
         except Exception:  # noqa: BLE001  (a template can raise anything at a malformed chat)
             return None
 
-    def _note_rendering(self, size: int, seconds: float) -> None:
+    def _note_rendering(self, size: _SizeClass, seconds: float) -> None:
         self._seconds_by_size[size] = 0.5 * (seconds + self._seconds_by_size.get(size, seconds))
 
     async def _load(self) -> None:

@@ -17,7 +17,7 @@ from router.prompts.rendering.rules import SGLANG_RULES, VLLM_RULES, RenderingRu
 from router.prompts.rendering.template import ChatTemplate
 from router.prompts.segment_cache import SegmentCache
 from router.prompts.segments import SegmentEncoder
-from router.prompts.text import Json, PromptText, TooMuchNewText
+from router.prompts.text import Json, PromptText, check_new_text
 
 # The engines render these families with code of their own, whatever template they ship.
 _RENDERED_BY_CODE = re.compile(r"GptOss|gpt_oss|Deepseek(V32|V4)|KimiK3|Inkling|Ergo|Ernie5_5")
@@ -63,20 +63,18 @@ class LocalTokenizer:
         text: PromptText,
         rules: RenderingRules = VLLM_RULES,
         rendered: Rendered | None = None,
-        max_new_characters: float = math.inf,
+        max_new_bytes: float = math.inf,
     ) -> bytes:
-        """Raises `TooMuchNewText` if more than `max_new_characters` are not in the cache."""
+        """Raises `TooMuchNewText` if more than `max_new_bytes` are not in the cache."""
         rendered = rendered or self.render(text, rules)
         tail = rendered.tail
         if text.api == "completions":
             is_wrapped = bool(text.chat.get("add_special_tokens", True))
         else:
             is_wrapped = rules is VLLM_RULES and bool(text.chat.get("add_special_tokens"))
-        if len(tail) > max_new_characters:
-            raise TooMuchNewText
-        tokens = self._encoder.encode(
-            rendered.pieces, is_wrapped, text.cache_salt, max_new_characters
-        )
+        if tail:
+            check_new_text([tail], max_new_bytes)
+        tokens = self._encoder.encode(rendered.pieces, is_wrapped, text.cache_salt, max_new_bytes)
         if not tail:
             return tokens
         more = self._encoder.encode_whole(tail, True)

@@ -13,7 +13,7 @@ from tokenizers import AddedToken, CompiledTokenizer
 from indexer.kernel import Segments, tokens_from_dlpack, xxh3
 from indexer.kernel.packed import TOKEN_BYTES
 from router.prompts.segment_cache import SegmentCache
-from router.prompts.text import TooMuchNewText
+from router.prompts.text import check_new_text
 
 _SHORTEST_CUT_CHARACTERS = 2048  # a shorter text is tokenized faster than it is cut and stored
 _SMALLEST_MEAN_SEGMENT_CHARACTERS = 24
@@ -43,7 +43,7 @@ class SegmentEncoder:
         pieces: Sequence[str],
         add_special_tokens: bool,
         salt: str | None = None,
-        max_new_characters: float = math.inf,
+        max_new_bytes: float = math.inf,
     ) -> bytes:
         """Tokenize the text that `pieces` make up. Raises `TooMuchNewText`.
 
@@ -56,10 +56,9 @@ class SegmentEncoder:
             most_cuts = length // _SMALLEST_MEAN_SEGMENT_CHARACTERS
             segments = Segments(pieces, self.separator, seed, most_cuts)
             if 1 < len(segments.keys) <= most_cuts:
-                tokens = self._tokens_of(segments, max_new_characters)
+                tokens = self._tokens_of(segments, max_new_bytes)
                 return wrapping[0] + self._separator_token.join(tokens) + wrapping[1]
-        if length > max_new_characters:
-            raise TooMuchNewText
+        check_new_text(pieces, max_new_bytes)
         return self.encode_whole("".join(pieces), add_special_tokens)
 
     def encode_whole(self, text: str, add_special_tokens: bool) -> bytes:
@@ -68,13 +67,12 @@ class SegmentEncoder:
         )
         return tokens_from_dlpack(encoding.ids_dlpack)
 
-    def _tokens_of(self, segments: Segments, max_new_characters: float) -> list[bytes]:
+    def _tokens_of(self, segments: Segments, max_new_bytes: float) -> list[bytes]:
         """The last segment is not kept, since no separator ends it."""
         *keys, _ = segments.keys
         tokens, missing = self._cache.get_all(keys)
         texts = [segments.text(at) for at in (*missing, len(keys))]
-        if sum(map(len, texts)) > max_new_characters:
-            raise TooMuchNewText
+        check_new_text(texts, max_new_bytes)
         for at, text in zip(missing, texts, strict=False):
             tokens[at] = self._encode_between(text, at > 0, True)
             self._cache.put(keys[at], tokens[at])

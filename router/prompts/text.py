@@ -1,5 +1,6 @@
 """A request's words before they are tokens, whichever API they came by."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal, NamedTuple
@@ -32,6 +33,13 @@ _kind = cache(PromptKind)
 
 class TooMuchNewText(Exception):
     """Tokenizing this would take too long to do on the event loop."""
+
+
+def check_new_text(texts: Sequence[str], max_bytes: float) -> None:
+    """Tokenizing takes time by the byte, and a character may be four of them."""
+    length = sum(map(len, texts))
+    if length > max_bytes or (4 * length > max_bytes and len("".join(texts).encode()) > max_bytes):
+        raise TooMuchNewText
 
 
 @dataclass(slots=True)

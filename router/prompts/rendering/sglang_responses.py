@@ -20,7 +20,32 @@ from router.prompts.text import Json
 
 _DEVELOPER_LABEL = "Developer instructions:\n"
 _PACKED_REASONING = "sglang-reasoning-v1."
-_MAX_PACKING_RATIO = 32  # a small body must not unpack into a huge one
+_MAX_UNPACKED_BYTES = 2 << 20  # A small body must not unpack into a huge one.
+
+
+class _ReasoningUnpacker:
+    """SGLang hands reasoning to a stateless client as compressed text, and reads it back."""
+
+    def __init__(self) -> None:
+        self._bytes_left = _MAX_UNPACKED_BYTES
+
+    def unpack(self, packed: str) -> str:
+        """Raises `ValueError` once a request's reasoning is too long to be rendered here."""
+        if not packed.startswith(_PACKED_REASONING):
+            return ""
+        try:
+            raw = base64.urlsafe_b64decode(packed.removeprefix(_PACKED_REASONING))
+            utf8 = zlib.decompressobj().decompress(raw, self._bytes_left + 1)
+        except (ValueError, zlib.error):
+            self._bytes_left //= 2  # It may have failed only after unpacking all that was left.
+            return ""
+        self._bytes_left -= len(utf8)
+        if self._bytes_left < 0:
+            raise ValueError("The packed reasoning is too long.")
+        try:
+            return utf8.decode()
+        except UnicodeError:
+            return ""
 
 
 def as_chat(body: Json, traits: TemplateTraits) -> Json:
@@ -30,7 +55,8 @@ def as_chat(body: Json, traits: TemplateTraits) -> Json:
     messages: list[Json] = []
     if body.get("instructions"):
         messages.append({"role": "system", "content": body["instructions"]})
-    messages += map(_merged, _turns(filter(None, map(_message, items))))
+    unpacker = _ReasoningUnpacker()
+    messages += map(_merged, _turns(filter(None, (_message(item, unpacker) for item in items))))
     tools = [_tool(t) for t in body.get("tools") or () if t["type"] in ("function", "custom")]
     choice = body.get("tool_choice")
     if isinstance(choice, dict):
@@ -43,7 +69,7 @@ def as_chat(body: Json, traits: TemplateTraits) -> Json:
     }
 
 
-def _message(item: Json) -> Json | None:
+def _message(item: Json, unpacker: _ReasoningUnpacker) -> Json | None:
     kind = item.get("type")
     if kind in ("function_call", "custom_tool_call"):
         is_custom = kind == "custom_tool_call"
@@ -55,7 +81,7 @@ def _message(item: Json) -> Json | None:
         return tool_message(item.get("call_id"), _output(item.get("output", "")))
     if kind == "reasoning":
         thought = _joined(item.get("summary")) or _joined(item.get("content"))
-        thought = thought or _unpacked(item.get("encrypted_content") or "")
+        thought = thought or unpacker.unpack(item.get("encrypted_content") or "")
         return {"role": "assistant", "reasoning_content": thought} if thought else None
     message = {"role": item["role"]} | given(item, "content", "phase")
     if isinstance(item.get("content"), list):
@@ -78,17 +104,6 @@ def _output(output: Any) -> Any:
 
 def _joined(parts: list[Json] | None) -> str:
     return "\n".join(part["text"] for part in parts or () if part.get("text"))
-
-
-def _unpacked(packed: str) -> str:
-    """SGLang hands reasoning to a stateless client as compressed text, and reads it back."""
-    if not packed.startswith(_PACKED_REASONING):
-        return ""
-    try:
-        raw = base64.urlsafe_b64decode(packed.removeprefix(_PACKED_REASONING))
-        return zlib.decompressobj().decompress(raw, _MAX_PACKING_RATIO * len(packed)).decode()
-    except (ValueError, zlib.error):
-        return ""
 
 
 def _as_system(message: Json) -> Json:

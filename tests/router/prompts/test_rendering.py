@@ -1,13 +1,16 @@
 """The rules against what each engine's own code made of the same bodies and templates."""
 
+import base64
 import copy
 import json
+import zlib
 
 import pytest
 from jinja2 import UndefinedError
 from jinja2.exceptions import SecurityError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from router.prompts.rendering.common import TemplateTraits
 from router.prompts.rendering.rules import rules_of
 from router.prompts.rendering.template import ChatTemplate
 from tests.support.tools import ROOT
@@ -80,3 +83,14 @@ def test_the_shortcuts_give_what_jinjas_own_sandbox_gives(expression, frame):
     stock = ImmutableSandboxedEnvironment().from_string(source)
     ours = outcome(lambda: ChatTemplate(source, {}).render(messages, {}))
     assert ours == outcome(lambda: stock.render(messages=messages))
+
+
+def test_packed_reasoning_has_one_limit_for_the_whole_request():
+    thought = "tide " * 100_000
+    packed = base64.urlsafe_b64encode(zlib.compress(thought.encode())).decode()
+    item = {"type": "reasoning", "encrypted_content": f"sglang-reasoning-v1.{packed}"}
+    convert = rules_of("sglang").conversions["responses"]
+    (message,) = convert({"input": [item]}, TemplateTraits())["messages"]
+    assert message["reasoning_content"] == thought
+    with pytest.raises(ValueError, match="too long"):
+        convert({"input": [item] * 5}, TemplateTraits())

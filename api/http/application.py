@@ -195,14 +195,14 @@ class Application(FastAPI):
     def _run(self, route: Route | Mount, call: Call) -> Awaitable[int]:
         if type(route) is not PlainRoute:
             return self._through_fastapi(route, call)
-        if route.param_convertors and (found := route.path_regex.match(call.head.path)):
+        if route.param_convertors and (found := route.path_regex.fullmatch(call.head.path)):
             call.path_id = found[1]
         return route.handler(call)
 
     def _entries_at(self, path: str, method: str) -> list[TableEntry]:
         """The route that takes this method, or else all that are at this path."""
         entries = self._by_path.get(path) or [
-            entry for entry in self._with_parameters if entry.route.path_regex.match(path)
+            entry for entry in self._with_parameters if entry.route.path_regex.fullmatch(path)
         ]
         for entry in entries:
             if method in entry.methods:

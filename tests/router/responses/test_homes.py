@@ -56,6 +56,7 @@ async def test_it_is_fetched_cancelled_and_deleted_at_home(start_router, workers
     router = await start_router(*workers.values())
     made = await create(router)
     path = f"{RESPONSES}/{made.json['id']}"
+    assert (await router.post(f"{path}/cancel%0A")).status == 404
     for method, suffix in (("GET", "?stream=false"), ("POST", "/cancel"), ("DELETE", "")):
         reply = await router.call(method, path + suffix)
         assert (reply.status, reply.worker, reply.json) == (200, made.worker, made.json)

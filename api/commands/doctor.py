@@ -70,6 +70,14 @@ async def _until(condition: Callable[[], object], seconds: float) -> bool:
     return bool(condition())
 
 
+def _test_request(model: str, block_size: int, *, is_chat: bool) -> Json:
+    """Its opening is fresh, so that it is cold whatever ran before."""
+    repeats = max(_LEAST_WORDS, 3 * block_size) // 5
+    words = f"{secrets.token_hex(8)} " + "the tide is high and " * repeats
+    text = {"messages": [{"role": "user", "content": words}]} if is_chat else {"prompt": words}
+    return {"model": model, "max_tokens": 1, **text}
+
+
 class _Examination:
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -88,15 +96,10 @@ class _Examination:
         yield Finding("ok", "probe", f"{worker.engine.name} serves {', '.join(worker.names)}")
         if fix := self._problem("prefix_caching_off"):
             yield Finding("FAIL", "prefix caching", f"it is off. {fix}")
-        # A fresh opening, so that the first request is cold whatever ran before.
-        words = f"{secrets.token_hex(8)} " + "the tide is high and " * (
-            max(_LEAST_WORDS, 3 * size) // 5
-        )
-        body = {
-            "model": worker.model,
-            "messages": [{"role": "user", "content": words}],
-            "max_tokens": 1,
-        }
+        body = _test_request(worker.model, size, is_chat=True)
+        if await self._takes_only_completions(worker.client, worker.model):
+            yield Finding("note", "chat", "it refuses chats, as base models do; using completions")
+            body = _test_request(worker.model, size, is_chat=False)
         prompt, finding = await self._tokens(worker.model, body)
         yield finding
         await _until(lambda: all(f.subscriber.connected for f in worker.followers), _WAIT_SECONDS)
@@ -139,7 +142,9 @@ class _Examination:
 
     def _limits(self) -> Iterator[Finding]:
         worker = self._worker
-        if worker.engine is VLLM and worker.gauges.running and worker.gauges.started_at is None:
+        hides_restarts = worker.gauges.running and worker.gauges.started_at is None
+        has_replay = any(follower.source.replay for follower in worker.followers)
+        if worker.engine is VLLM and hides_restarts and not has_replay:
             yield Finding(
                 "note",
                 "restarts",
@@ -182,8 +187,18 @@ class _Examination:
 
     async def _send(self, client: WorkerClient, body: Json) -> Usage:
         pin, reader = self._worker.targets[0].pin, UsageReader()
-        reader.feed(await client.call("/v1/chat/completions", body, _REPLY_SECONDS, **pin))
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        reader.feed(await client.call(path, body, _REPLY_SECONDS, **pin))
         return reader.usage
+
+    async def _takes_only_completions(self, client: WorkerClient, model: str) -> bool:
+        """A model with no chat template answers a chat with 400."""
+        chat = {"model": model, "max_tokens": 1, "messages": [{"role": "user", "content": "Hi"}]}
+        try:
+            await self._send(client, chat)
+        except CallFailed as error:
+            return error.status == 400
+        return False
 
     def _predicted(self, prompt: Prompt) -> int:
         matches = self._service.fleet.model(self._worker.model or "").matcher.match(prompt)

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from api.config.settings import as_keys
 from indexer.events.decode import DECODE_ERRORS
-from router.config.options import header_safe
 from router.core.errors import CannotStart
 from router.fleet.client import CallFailed, WorkerClient
 from router.fleet.spec import normal_url
@@ -31,7 +31,7 @@ async def print_status(url: str, admin_key: str | None, ca_cert: Path | None = N
     except ValueError as error:
         raise CannotStart(f"--url: {error}.") from None
     try:
-        admin_key = header_safe(admin_key)
+        admin_key = next(iter(as_keys(admin_key)), None)  # During a rotation there are several.
     except ValueError as error:
         raise CannotStart(f"--admin-key: {error}.") from None
     try:

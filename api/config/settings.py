@@ -33,14 +33,14 @@ _SERVICE_LINK = re.compile(r".*SERVICE_(HOST|PORT).*|.*PORT_\d+_(TCP|UDP).*")
 GUARDING_KEYS = ("api_key", "admin_key", "ingest_key")
 
 
-def _as_keys(given: Any) -> Any:
+def as_keys(given: Any) -> Any:
     """One key, a list, or one a line. A comma does not separate them, as a key may hold one."""
     if isinstance(given, str):
         given = given.strip().splitlines() or [""]
     return [header_safe(key) for key in given] if isinstance(given, list) else given or []
 
 
-Keys = Annotated[list[SecretStr], NoDecode, BeforeValidator(_as_keys)]
+Keys = Annotated[list[SecretStr], NoDecode, BeforeValidator(as_keys)]
 
 
 class Settings(RouterOptions, BaseSettings):

@@ -21,8 +21,10 @@ Json = dict[str, Any]
 def tokens_of(body: Json) -> list[int]:
     """One token a word."""
     prompt = body.get("prompt")
+    if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
+        raise ValueError("The demo's workers take one prompt at a time.")
     if isinstance(prompt, list):
-        return prompt
+        return msgspec.convert(prompt, list[int])
     if prompt is None:
         turns = (f"<{message['role']}> {message.get('content')}" for message in body["messages"])
         prompt = " ".join([*turns, "<assistant>"])
@@ -45,7 +47,7 @@ class Publisher:
         return self._sent[-1][0] if self._sent else None
 
     def publish(self, events: list[Json]) -> None:
-        seq = self._sent[-1][0] + 1 if self._sent else 0
+        seq = 0 if self.last_seq is None else self.last_seq + 1
         payload = msgspec.msgpack.encode([time.time(), events, 0])
         self._sent.append((seq, payload))
         self._live.send_multipart([b"", seq.to_bytes(8, "big"), payload])
@@ -85,6 +87,7 @@ class DemoEngine:
         events = [{"type": "BlockRemoved", "block_hashes": [x], "medium": "GPU"} for x in evicted]
         if held < len(blocks):
             events.append(self._stored(blocks, held, tokens, salt))
+        if events:
             self.publisher.publish(events)
         cached = min(held, max(0, len(tokens) - 1) // size) * size
         self.queried_tokens += len(tokens)

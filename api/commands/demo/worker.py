@@ -32,6 +32,12 @@ class Build:
     step_seconds: float = 0.0
 
 
+class _Options(msgspec.Struct):
+    max_tokens: int | None = None
+    cache_salt: str | None = None
+    stream_options: Json | None = None
+
+
 class SimulatedWorker:
     def __init__(self, context: zmq.asyncio.Context, build: Build) -> None:
         self._build, self.url, self.model = build, "", MODEL
@@ -47,6 +53,7 @@ class SimulatedWorker:
                 web.post("/tokenize", self._tokenize),
                 web.post("/v1/chat/completions", self.generate),
                 web.post("/v1/completions", self.generate),
+                web.route("*", "/{other:.*}", _not_simulated),
             ]
         )
 
@@ -150,10 +157,22 @@ class SimulatedWorker:
 async def _read(request: web.Request) -> tuple[Json, list[int]]:
     try:
         body = await request.json()
+        msgspec.convert(body, _Options)
         return body, tokens_of(body)
-    except (ValueError, KeyError, TypeError, AttributeError):
-        error = b'{"error":{"message":"Send `messages` or `prompt`.","type":"BadRequestError"}}'
-        raise web.HTTPBadRequest(text=error.decode(), content_type="application/json") from None
+    except ValueError as error:
+        message = str(error)
+    except (KeyError, TypeError, AttributeError):
+        message = "Send `messages` or `prompt`."
+    raise web.HTTPBadRequest(text=_error(message), content_type="application/json")
+
+
+async def _not_simulated(request: web.Request) -> web.Response:
+    message = "The demo's workers serve only /v1/chat/completions and /v1/completions."
+    return web.json_response(text=_error(message, "NotFoundError"), status=404)
+
+
+def _error(message: str, type: str = "BadRequestError") -> str:
+    return msgspec.json.encode({"error": {"message": message, "type": type}}).decode()
 
 
 def _choice(field: str, text: str, finish_reason: str | None) -> Json:

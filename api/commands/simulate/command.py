@@ -27,8 +27,9 @@ def simulate(
         typer.Option(help="Play the trace's sessions in a closed loop: 64, or 64,96,128."),
     ] = None,
     seconds: Annotated[
-        int, typer.Option(min=1, max=10**6, help="With --users, the simulated time of a run.")
-    ] = 3600,
+        int | None,
+        typer.Option(min=1, max=10**6, help="With --users, a run's simulated time. Default: 3600."),
+    ] = None,
     policy: Annotated[
         str | None, typer.Option(help="Policies to compare, with commas between. Default: all.")
     ] = None,
@@ -55,7 +56,7 @@ def simulate(
 ) -> None:
     """Replay a trace against modelled workers, and compare routing policies on it."""
     from api.commands.simulate import comparison, output
-    from router.telemetry.trace import BadTrace, read_trace
+    from router.telemetry.trace import TRACE_BLOCK, BadTrace, read_trace
 
     try:
         names = comparison.policy_names(policy)
@@ -64,8 +65,13 @@ def simulate(
             raise comparison.BadOption(
                 "Give --users or --rate, not both: users set their own rate."
             )
+        if seconds and not counts:
+            raise comparison.BadOption("--seconds needs --users. A replay lasts as its trace does.")
+        if 0 < cpu_tokens < TRACE_BLOCK:
+            raise comparison.BadOption(f"--cpu-tokens must be 0, or at least {TRACE_BLOCK}.")
         if report:
             output.check_writable(report, trace)
+        seconds = seconds or 3600
         setup = comparison.Setup(
             trace, workers, rate, hardware, cache_tokens, cpu_tokens, hold, admission, seconds
         )

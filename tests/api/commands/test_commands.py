@@ -29,6 +29,18 @@ async def test_doctor_passes_a_sound_engine(start_worker):
     code, output = await run_command("doctor", "--worker", (await start_worker()).url)
     assert code == 0, output
     assert re.findall(r"ok +(\w+):", output) == ["probe", "tokens", "events", "hit"]
+    assert "replay_endpoint" not in output
+
+
+async def test_doctor_checks_a_base_model_by_completions(start_worker, capsys):
+    worker = await start_worker(routes={CHAT: answer({"error": "no chat template"}, status=400)})
+    assert await examine_all([worker.url], None, None, None, None)
+    assert re.findall(r"ok +(\w+):", capsys.readouterr().out) == [
+        "probe",
+        "tokens",
+        "events",
+        "hit",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -57,6 +69,7 @@ async def test_status_prints_names_as_text_and_problems_with_them(start_router, 
     )
     assert await print_status(router.url, "admin")
     assert "[red]a[/b]: unreachable" in capsys.readouterr().out
+    assert await print_status(router.url, "admin\nretiring\n")
     assert not await print_status(router.url, None)
     assert "--admin-key" in capsys.readouterr().err
     assert not await print_status(f"127.0.0.1:{free_port()}", None)

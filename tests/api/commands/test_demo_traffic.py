@@ -24,3 +24,21 @@ async def test_the_agents_demo_shows_the_cliff_and_its_absence():
     few, collapsed, admitted = map(int, re.findall(r"(\d+)%", output))
     assert code == 0
     assert few > admitted > collapsed
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "status", "cause"),
+    [
+        ("/v1/completions", {"prompt": ["a", "b"]}, 400, "one prompt at a time"),
+        ("/v1/completions", {"prompt": [1, "b"]}, 400, "Expected `int`"),
+        ("/v1/completions", {"prompt": "a", "max_tokens": "5"}, 400, "max_tokens"),
+        ("/v1/responses", {"input": "a"}, 404, "The demo's workers serve only"),
+    ],
+)
+async def test_a_demo_worker_says_what_it_cannot_do(
+    start_router, start_worker, path, fields, status, cause
+):
+    router = await start_router(await start_worker())
+    reply = await router.post(path, {"model": "demo", **fields})
+    assert reply.status == status
+    assert cause in reply.json["error"]["message"]

@@ -135,6 +135,8 @@ def test_a_bad_trace_is_refused_with_its_cause(trace, content, message):
         (["--users", "many"], "--users takes numbers"),
         (["--users", "4", "--rate", "2"], "not both"),
         (["--users", "4"], "has a session_id"),
+        (["--seconds", "60"], "--seconds needs --users"),
+        (["--cpu-tokens", "100"], "at least 512"),
         (["--workers", "0"], "--workers"),
         (["--hardware", "1b"], "--hardware"),
         (["--report", "missing/report.html"], "there is no folder missing"),

@@ -9,10 +9,11 @@ import msgspec
 
 from indexer.events.decode import DECODE_ERRORS
 from router.replicas.link import REDIS_ERRORS, Link
-from router.replicas.messages import Envelope, Message
+from router.replicas.messages import Envelope, Message, encode_envelope
 from router.state.records import StoreDown
 
 _MAX_UNSENT = 10_000
+_MAX_UNSENT_BYTES = 32 << 20  # A message may hold a key for each block of a prompt.
 _MESSAGES_PER_PUBLISH = 256
 _GATHER_SECONDS = 0.002
 _SILENCE_SECONDS = 5.0  # we hear our own heartbeat, so silence means a dead connection
@@ -27,16 +28,19 @@ class RedisChannel:
         # Channels ignore the database number, which users expect to keep fleets apart.
         database = link.redis.connection_pool.connection_kwargs.get("db", 0)
         self._name = link.key(f"replicas:{database}")
-        self._unsent: deque[Message] = deque()
+        self._unsent: deque[bytes] = deque()
+        self._unsent_bytes = 0
         self._has_unsent = asyncio.Event()
         self.subscribed = asyncio.Event()
         self.dropped = 0
 
     def send(self, message: Message) -> None:
-        if len(self._unsent) >= _MAX_UNSENT:
+        if len(self._unsent) >= _MAX_UNSENT or self._unsent_bytes >= _MAX_UNSENT_BYTES:
             self.dropped += 1
             return
-        self._unsent.append(message)
+        encoded = msgspec.msgpack.encode(message)
+        self._unsent.append(encoded)
+        self._unsent_bytes += len(encoded)
         self._has_unsent.set()
 
     async def publish_for_ever(self) -> None:
@@ -49,14 +53,15 @@ class RedisChannel:
         self._has_unsent.clear()
         while self._unsent:
             count = min(len(self._unsent), _MESSAGES_PER_PUBLISH)
-            envelope = Envelope(self._link.replica, [self._unsent.popleft() for _ in range(count)])
+            messages = [self._unsent.popleft() for _ in range(count)]
+            self._unsent_bytes -= sum(map(len, messages))
+            envelope = encode_envelope(self._link.replica, messages)
             try:
-                await self._link.run(
-                    self._link.redis.publish(self._name, msgspec.msgpack.encode(envelope))
-                )
+                await self._link.run(self._link.redis.publish(self._name, envelope))
             except StoreDown:
                 self.dropped += count + len(self._unsent)
                 self._unsent.clear()
+                self._unsent_bytes = 0
 
     async def listen(self, deliver: Callable[[str, Message], None]) -> None:
         """Deliver other replicas' messages until the connection breaks or must be dialled anew."""

@@ -4,7 +4,7 @@ A replica drops a whole envelope that has a message it does not know, but ignore
 So that releases can run side by side, add fields rather than messages, and keep every tag.
 """
 
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field, msgpack
 
 from router.policy.prediction import Prediction
 
@@ -100,3 +100,8 @@ Message = (
 class Envelope(Struct, array_like=True):
     replica: str
     messages: list[Message]
+
+
+def encode_envelope(sender: str, encoded_messages: list[bytes]) -> bytes:
+    """The bytes of an `Envelope`, from messages that were encoded when they were queued."""
+    return msgpack.encode((sender, list(map(Raw, encoded_messages))))

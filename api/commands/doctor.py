@@ -193,12 +193,19 @@ class _Examination:
 
     async def _takes_only_completions(self, client: WorkerClient, model: str) -> bool:
         """A model with no chat template answers a chat with 400."""
-        chat = {"model": model, "max_tokens": 1, "messages": [{"role": "user", "content": "Hi"}]}
+        opening = {"model": model, "max_tokens": 1}
+        chat = opening | {"messages": [{"role": "user", "content": "Hi"}]}
+        return (
+            await self._status_of(client, chat) == 400
+            and await self._status_of(client, opening | {"prompt": "Hi"}) == 200
+        )
+
+    async def _status_of(self, client: WorkerClient, body: Json) -> int | None:
         try:
-            await self._send(client, chat)
+            await self._send(client, body)
         except CallFailed as error:
-            return error.status == 400
-        return False
+            return error.status
+        return 200
 
     def _predicted(self, prompt: Prompt) -> int:
         matches = self._service.fleet.model(self._worker.model or "").matcher.match(prompt)

@@ -55,12 +55,13 @@ def simulate(
     ] = None,
 ) -> None:
     """Replay a trace against modelled workers, and compare routing policies on it."""
-    from api.commands.simulate import comparison, output
+    from api.commands.simulate import lists, output
+    from router.simulation import comparison
     from router.telemetry.trace import TRACE_BLOCK, BadTrace, read_trace
 
     try:
-        names = comparison.policy_names(policy)
-        counts = comparison.user_counts(users)
+        names = lists.policy_names(policy)
+        counts = lists.user_counts(users)
         if counts and rate:
             raise comparison.BadOption(
                 "Give --users or --rate, not both: users set their own rate."
@@ -77,7 +78,7 @@ def simulate(
         )
         requests = read_trace(trace)
         warnings = list(comparison.warnings_about(requests, is_closed_loop=bool(counts)))
-        compared = comparison.compare(setup, requests, names, counts)
+        compared = comparison.compare(setup, requests, names, counts, output.show_progress)
         output.print_json(compared) if as_json else output.print_tables(compared)
         for warning in warnings:
             typer.echo(f"Warning: {warning}", err=True)

@@ -1,17 +1,20 @@
-"""A comparison as a table, as JSON, or in a file."""
+"""A comparison as a table, as JSON, or in a file, and its progress meanwhile."""
 
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from rich import box
 from rich.console import Console
+from rich.progress import Progress
 from rich.table import Table
 
-from api.commands.simulate.comparison import BadOption, Comparison
+from api.commands.simulate.columns import columns_of, notes_of, summary_of
 from api.commands.simulate.report import render_report
+from router.simulation.comparison import BadOption, Comparison
 
 _JSON_FIELDS = (
     "hit_rate",
@@ -45,18 +48,18 @@ def print_tables(runs: Sequence[Comparison]) -> None:
     console = Console(markup=False, highlight=False)
     console.width = max(console.width, _TABLE_WIDTH)  # A wrapped row is better than a cut figure.
     for comparison in runs:
-        console.print(comparison.summary, soft_wrap=True)
+        console.print(summary_of(comparison), soft_wrap=True)
         console.print(_table_of(comparison))
-    for note in runs[-1].notes:
+    for note in notes_of(runs[-1]):
         console.print(note, soft_wrap=True)
 
 
 def _table_of(comparison: Comparison) -> Table:
     table = Table("Policy", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for column in comparison.columns:
+    for column in columns_of(comparison):
         table.add_column(column.title, justify="right")
     for name, result in comparison.results.items():
-        cells = (column.format(column.of(result)) for column in comparison.columns)
+        cells = (column.format(column.of(result)) for column in columns_of(comparison))
         table.add_row(name, *cells, style="bold" if name == "balanced" else None)
     return table
 
@@ -83,3 +86,15 @@ def write_report(runs: Sequence[Comparison], warnings: Sequence[str], path: Path
     except OSError as error:
         raise BadOption(f"Cannot write the report to {path}: {error.strerror}.") from None
     print(f"Wrote {path}", file=sys.stderr)
+
+
+@contextmanager
+def show_progress(step: str) -> Iterator[Callable[[float], None]]:
+    console = Console(stderr=True, markup=False, highlight=False)
+    if not console.is_terminal:
+        console.print(step)
+        yield lambda share: None
+        return
+    with Progress(console=console, transient=True) as progress:
+        task = progress.add_task(step, total=1)
+        yield lambda share: progress.update(task, completed=share)

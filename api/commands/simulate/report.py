@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from html import escape
 
 from api.commands.charts import bar_chart, line_chart
-from api.commands.simulate.comparison import (
+from api.commands.simulate.columns import (
     HIT_RATE,
     REJECTED,
     TPOT,
@@ -14,8 +14,11 @@ from api.commands.simulate.comparison import (
     TTFT_P99,
     TURNS,
     Column,
-    Comparison,
+    columns_of,
+    notes_of,
+    summary_of,
 )
+from router.simulation.comparison import Comparison
 
 _OURS = "balanced"
 _CURVES = 6
@@ -45,10 +48,10 @@ def render_report(runs: Sequence[Comparison], warnings: Sequence[str]) -> str:
     title = escape(f"Routing policies on {comparison.setup.trace.name}")
     prompt = statistics.fmean(arrival.length for arrival in comparison.arrivals)
     output = statistics.fmean(arrival.output for arrival in comparison.arrivals)
-    notes = "".join(f'<p class="note">{escape(note)}</p>' for note in comparison.notes)
+    notes = "".join(f'<p class="note">{escape(note)}</p>' for note in notes_of(comparison))
     cautions = "".join(f"<p><strong>Warning:</strong> {escape(text)}</p>" for text in warnings)
     tables = "".join(
-        f'<p>{escape(run.summary)}</p><div class="scroll">{_table(run)}</div>' for run in runs
+        f'<p>{escape(summary_of(run))}</p><div class="scroll">{_table(run)}</div>' for run in runs
     )
     charts = _charts_by_users(runs) if len(runs) > 1 else _charts(comparison)
     return f"""<!doctype html>
@@ -74,18 +77,18 @@ def _table(comparison: Comparison) -> str:
     results, rows = comparison.results, []
     best = {
         column: (max if column.is_more_better else min)(map(column.of, results.values()))
-        for column in comparison.columns
+        for column in columns_of(comparison)
         if column is not REJECTED
     }
     for name, result in results.items():
         cells = "".join(
             ('<td class="best">' if column.of(result) == best.get(column) else "<td>")
             + f"{column.format(column.of(result))}</td>"
-            for column in comparison.columns
+            for column in columns_of(comparison)
         )
         start = '<tr class="ours">' if name == _OURS else "<tr>"
         rows.append(f'{start}<th scope="row">{escape(name)}</th>{cells}</tr>')
-    head = "".join(f"<th>{column.title}</th>" for column in comparison.columns)
+    head = "".join(f"<th>{column.title}</th>" for column in columns_of(comparison))
     body = "".join(rows)
     return f"<table><thead><tr><th>Policy</th>{head}</tr></thead><tbody>{body}</tbody></table>"
 

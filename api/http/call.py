@@ -39,9 +39,13 @@ class Call(Struct):
 
     async def read_body(self, max_bytes: int) -> None:
         """Receive the body within the memory budget, and settle its encoding."""
-        incoming = IncomingBody(self.charge, max_bytes, self.channel.promised_bytes)
-        await self.channel.read_body(incoming)
-        self.body = self.utf8 = body = incoming.take()
+        if body := self.channel.take_small_body(max_bytes):
+            self.charge.add(REQUEST_BYTES + len(body))
+        else:
+            incoming = IncomingBody(self.charge, max_bytes, self.channel.promised_bytes)
+            await self.channel.read_body(incoming)
+            body = incoming.take()
+        self.body = self.utf8 = body
         if body and body[0] not in MSGPACK_ARRAYS:
             self.utf8 = await as_utf8_in_turns(body, self.charge)
 
@@ -53,7 +57,7 @@ class Call(Struct):
     def drop_body(self, other_bytes: int = 0) -> None:
         """The body will not be sent again."""
         self.body = self.utf8 = b""
-        self.keep_only(other_bytes)
+        self.charge.settle(REQUEST_BYTES + other_bytes)
 
 
 Handler = Callable[[Call], Awaitable[int]]

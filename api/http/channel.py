@@ -28,6 +28,9 @@ class Channel(Protocol):
     new_relay: Callable[..., Any] | None
     """Set by a front end that has a relay of its own, in place of the proxy's."""
 
+    def take_small_body(self, max_bytes: int) -> bytes | None:
+        """The body, if it is small and all here already. Otherwise use `read_body`."""
+
     async def read_body(self, incoming: IncomingBody) -> None:
         """Raises `ClientLeft`, or whatever `incoming` does."""
 

@@ -164,6 +164,14 @@ class Exchange:
         self._transport = _ClosedTransport()
         self.on_lost()
 
+    def take_small_body(self, max_bytes: int) -> bytes | None:
+        body = self._unread
+        is_small = len(body) <= max_bytes and len(body) <= _MAX_UNREAD_BYTES
+        if not (self._is_whole and is_small) or self._transport.is_closing():
+            return None
+        self._unread = b""
+        return body
+
     async def read_body(self, incoming: IncomingBody) -> None:
         if len(self._unread) > _MAX_UNREAD_BYTES:
             self._flow.resume()

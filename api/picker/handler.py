@@ -55,6 +55,9 @@ class _GatewayChannel:
         # means that the router is stopping. So it runs in another, and is told of a disconnect.
         self.task: asyncio.Task[Any] = asyncio.create_task(app.serve(head, self))
 
+    def take_small_body(self, max_bytes: int) -> None:
+        """A gateway's body always comes in messages of its own."""
+
     async def read_body(self, incoming: IncomingBody) -> None:
         has_more = True
         while has_more:

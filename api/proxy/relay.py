@@ -136,7 +136,7 @@ class Relay:
 
     def _reply_headers(self, response: Reply) -> list[tuple[bytes, bytes]]:
         decision = self._tracker.assignment.decision
-        held_seconds = self._tracker.record.held_seconds(time.monotonic())
+        held_seconds = self._tracker.record.earlier_held_seconds
         return for_client(response.headers, decision, self._headers[REQUEST_ID], held_seconds)
 
     async def _read_whole(self, response: Reply, leg: Decision) -> WholeReply:

@@ -83,7 +83,8 @@ class MemoryCharge:
         self.size_bytes = size_bytes
 
     def release(self) -> None:
-        self.settle(0)
+        self._budget.used_bytes -= self.size_bytes
+        self.size_bytes = 0
 
 
 class IncomingBody:

@@ -22,15 +22,18 @@ def turn_of(
     if not (isinstance(messages, list) and messages and text.api != "completions"):
         return None
     try:
-        seed = xxh3(namespace.encode(errors="replace"))
+        seed, opening = xxh3(namespace.encode(errors="replace")), 0
         for message in messages[:_OPENING_MESSAGES]:
-            seed = xxh3(message_bytes(message), seed)
+            seed, opening = xxh3(message_bytes(message), seed), opening + 1
             if message.get("role") not in ("system", "developer"):
                 break
         basis = EXACT if reading.exact else reading.source
+        if len(messages) == opening:  # This is a first turn, which the seed alone names.
+            return ConversationTurn(conversations, seed, basis, tokens)
         turn = ConversationTurn(conversations, _key(messages, len(messages), seed), basis, tokens)
         for count in _earlier_lengths(messages):
-            if earlier := conversations.sent_turn(_key(messages, count, seed)):
+            key = seed if count == opening else _key(messages, count, seed)
+            if earlier := conversations.sent_turn(key):
                 if earlier.basis != basis:
                     covered = _covered_tokens(earlier, turn, messages[count:])
                     turn.earlier = CachedTurn(earlier.worker, earlier.rank, covered)

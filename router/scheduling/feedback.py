@@ -12,7 +12,7 @@ def check_reply(decision: Decision, usage: Usage, batches_before: int, now: floa
         return
     prompt, predicted = decision.context.prompt, decision.overlap_tokens
     block_size, actual = target.index.shape.block_size, usage.cached_tokens
-    is_exact = prompt.exact and target.worker.hears_events(target, now)
+    is_exact = actual is not None and prompt.exact and target.worker.hears_events(target, now)
     if not prompt.exact and usage.prompt_tokens and prompt.length:
         # Stand-in tokens are counted in other units than the engine's.
         length = usage.prompt_tokens

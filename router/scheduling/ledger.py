@@ -61,14 +61,14 @@ class Ledger:
         id = f"{self.replica}-{name}.{tag}" if tag else f"{self.replica}-{name}"
         reservation = self._open_own(id, decision, now, watched)
         reservation.tenant = tenant
-        usage = self._accounts.add(tenant, in_flight=1)
-        usage.prefill_seconds += (decision.prefill or decision).seconds
         if prefill := decision.prefill:
             # The proxy always sees a prefill end. A caller with a reservation may never say.
             lease = self._open_own(f"{id}-prefill", prefill, now, watched or not expires)
             reservation.lease = lease
             wait = prefill.target.load.backlog(now) + self._options.lease_seconds
             self._lease_ends_at[lease.id] = now + wait if expires else math.inf
+        usage = self._accounts.add(tenant, in_flight=1)
+        usage.prefill_seconds += (reservation.lease or reservation).seconds
         if expires:
             self._expires_at[id] = now + self._options.reservation_seconds
         return reservation

@@ -83,13 +83,16 @@ class Scheduler:
 
     def submit(self, submission: Submission, now: float) -> Assignment | None:
         """None if the request is held. Its `deliver` is then called once, from a later call."""
-        self.accounts.check_room(submission.tenant)
-        decision = self.decide(submission.question, now)
+        question = submission.question
+        self.accounts.check_room(question.tenant)
+        decision = self.decide(question, now)
         if self._options.hold and submission.deliver is not None:
             if not submission.is_retry:
                 self._note_return(decision)
-            self._note_crowding(decision, now)
-            is_ruled = self.is_ruled(decision.context.traffic, now)
+            traffic, is_ruled = decision.context.traffic, False
+            if traffic.returns.are_common:
+                self._note_crowding(decision, now)
+                is_ruled = self.is_ruled(traffic, now)
             if self._must_wait(decision, is_ruled, now):
                 if displaced := self.queue.displaced_by(submission, decision):
                     message = "The queue is full, and this request had to give way. Retry later."
@@ -98,7 +101,7 @@ class Scheduler:
                 self._wake(now)
                 return None
         assignment = self._assign(submission, decision, now, 0.0)
-        self._charge_share(submission.tenant, decision, took_turn=False)
+        self._charge_share(question.tenant, decision, took_turn=False)
         return assignment
 
     def mirror(self, reservation: Reservation, now: float) -> None:
@@ -218,7 +221,7 @@ class Scheduler:
     def _note_crowding(self, decision: Decision, now: float) -> None:
         context = decision.context
         traffic = context.traffic
-        if not traffic.returns.are_common or now - traffic.crowded_at < _REFRESH_SECONDS:
+        if now - traffic.crowded_at < _REFRESH_SECONDS:
             return
         waiting = self.queue.by_model.get(decision.base_model, ())
         # The check visits every worker, so a warm request that would go at once skips it.
@@ -245,7 +248,7 @@ class Scheduler:
         return has_queue or not Gate(model, self.replicas, now).admits(decision, waited=0.0)
 
     def _wake(self, now: float) -> None:
-        if now < self.next_wake and self.queue.size:
+        if self.queue.by_model and now < self.next_wake:
             self.next_wake = now
             self.on_earlier_wake()
 
@@ -310,7 +313,11 @@ class Scheduler:
         if not is_warm(first_leg.context):
             first_leg.target.load.cold_sent_at = now
         reservation = self.ledger.reserve(
-            decision, submission.tenant, now, watched=submission.watched, expires=submission.expires
+            decision,
+            submission.question.tenant,
+            now,
+            watched=submission.watched,
+            expires=submission.expires,
         )
         self._announce(decision, reservation, now)
         if decision.prefill and reservation.lease:

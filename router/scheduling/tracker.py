@@ -156,10 +156,11 @@ class RequestTracker:
         self.has_reply_begun = True
         if self._is_served:
             self._progress = worker.health.progress
-        if self._is_served and self.request.streams:
-            self._first_token = FirstTokenReader(self.request.api.name)
-        if self._is_served and self.request.is_stored:
-            self._ids = IdReader()
+            if self.request.streams:
+                self._first_token = FirstTokenReader(self.request.api.name)
+            if self.request.is_stored:
+                self._ids = IdReader()
+            return
         if status in misrouting.REFUSALS:
             misrouting.note_refusal(self._parts.fleet, self.assignment.decision)
         if status == 401 and worker.client and worker.client.key:
@@ -282,9 +283,9 @@ class RequestTracker:
     def _begin(self, assignment: Assignment, now: float) -> None:
         self._assignment = assignment
         self.record.on_assigned(assignment.decision, assignment.held_seconds, now)
-        is_retry = bool(self._attempts.failures)
-        self._parts.history.fallbacks["retried"] += is_retry
-        if not is_retry:
+        if self._attempts.failures:
+            self._parts.history.fallbacks["retried"] += 1
+        else:
             self._parts.retries.note_request()
         request = self.request
         decision = assignment.decision
@@ -326,8 +327,9 @@ class RequestTracker:
             usage = usage._replace(cached_tokens=None)
         self.record.on_usage(usage.prompt_tokens, usage.cached_tokens)
         # Where the engine picked the rank itself, its hits say nothing of the one that we chose.
-        is_ignored = leg.omits_rank or request.api.name in worker.engine.ignores_rank_on
-        if not (leg.pins_rank and is_ignored):
+        if not (
+            leg.pins_rank and (leg.omits_rank or request.api.name in worker.engine.ignores_rank_on)
+        ):
             check_reply(leg, usage, self._batches_before[leg.target], now)
         if request.on_count and usage.prompt_tokens:
             request.on_count(worker, usage.prompt_tokens)

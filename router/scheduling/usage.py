@@ -90,9 +90,9 @@ class UsageReader:
             new = _reports.decode(text).as_usage()
         except DECODE_ERRORS:
             return
-        self.usage = Usage(
-            *(old if n is None else n for old, n in zip(self.usage, new, strict=True))
-        )
+        if self.usage is not NO_USAGE:
+            new = Usage(*(old if n is None else n for old, n in zip(self.usage, new, strict=True)))
+        self.usage = new
 
 
 class IdReader:

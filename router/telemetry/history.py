@@ -54,7 +54,7 @@ class DecisionHistory:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self.reasons: Counter[str] = Counter()
-        self.fallbacks: Counter[str] = Counter()
+        self.fallbacks: Counter[str] = Counter(retried=0)
         """The times that something was given up or tried again, by kind."""
         self.decision_seconds = Histogram(1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 1e-3, 2.5e-3, 0.01, 0.1)
         self.first_token_seconds = Histogram(0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)

@@ -47,7 +47,7 @@ class Accounts:
                 del self.by_label[label]
 
     def add(self, tenant: Tenant, *, in_flight: int = 0, held: int = 0) -> TenantUsage:
-        usage = self.usage(tenant)
+        usage = self.by_label.get(tenant.label) or self.usage(tenant)
         usage.in_flight += in_flight
         usage.held += held
         if requests := self._requests.pop(tenant.name, 0) + in_flight + held:

@@ -18,11 +18,11 @@ class Tenant:
     cache_salt: str | None = field(default=None, repr=False)
     is_listed: bool = True
     """False for a name that only a gateway's header gave."""
+    label: str = field(init=False)
+    """Its name in metrics. Only the listed names appear there, so the labels are bounded."""
 
-    @property
-    def label(self) -> str:
-        """Its name in metrics. Only the listed names appear there, so the labels are bounded."""
-        return self.name if self.is_listed else OTHER_LABEL
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "label", self.name if self.is_listed else OTHER_LABEL)
 
     @property
     def tag(self) -> str:

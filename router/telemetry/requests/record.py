@@ -65,6 +65,8 @@ class RequestRecord(Struct, gc=False):
     parsed_at: float | None = None
     held_since: float | None = None
     """Set while it waits, and left set if it ends there."""
+    earlier_held_seconds: float = 0.0
+    """The sum of the waits that have ended in an attempt."""
     first_token_at: float | None = None
     is_answered: bool = False
     """True where its client left a stream only after the last event."""
@@ -107,6 +109,7 @@ class RequestRecord(Struct, gc=False):
         )
         self.attempts += (attempt,)
         self.held_since = None
+        self.earlier_held_seconds += held_seconds
         self.explanation = summary_of(decision) if leg.costs else None
         if self.trace:
             self.traceparent = self.trace.begin_attempt(now)
@@ -157,10 +160,7 @@ class RequestRecord(Struct, gc=False):
         return "refused" if 400 <= status < 500 and status != 429 else "failed"
 
     def held_seconds(self, now: float) -> float:
-        seconds = 0.0 if self.held_since is None else now - self.held_since
-        for attempt in self.attempts:
-            seconds += attempt.held_seconds
-        return seconds
+        return self.earlier_held_seconds + (0 if self.held_since is None else now - self.held_since)
 
     def saved_seconds(self) -> float:
         """An estimate of the prefill that its hit spared: the reported hit, else the predicted."""

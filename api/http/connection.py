@@ -7,13 +7,13 @@ import asyncio
 import logging
 import time
 from collections import deque
-from contextlib import suppress
 from typing import Any, cast
 
 from api.http.application import Application
 from api.http.call import error_body
 from api.http.channel import JSON_TYPE
-from api.http.exchange import ClientFlow, Exchange, head_lines
+from api.http.exchange import Exchange, head_lines
+from api.http.flow import ClientFlow, WriteBatch
 from api.http.head import RequestHead
 from api.http.request_parser import MAX_HEAD_BYTES, MAX_HEADERS, RequestParser, StopParsing
 from api.http.watchdog import Watchdog
@@ -61,10 +61,13 @@ class Connection(asyncio.Protocol):
     _flow: ClientFlow
     _transport: asyncio.Transport
 
-    def __init__(self, app: Application, watchdog: Watchdog, tasks: Tasks) -> None:
+    def __init__(
+        self, app: Application, watchdog: Watchdog, tasks: Tasks, batch: WriteBatch
+    ) -> None:
         self._app = app
         self._watchdog = watchdog
         self._tasks = tasks
+        self._batch = batch
         self._parser = RequestParser(self)
         self._exchanges: deque[Exchange] = deque()
         """The one that is being served, and those that wait behind it."""
@@ -83,11 +86,11 @@ class Connection(asyncio.Protocol):
 
     @property
     def is_idle(self) -> bool:
-        return not (self._exchanges or self._transport.get_write_buffer_size())
+        return not (self._exchanges or self._flow.unsent_bytes())
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._flow = ClientFlow(self._transport)
+        self._flow = ClientFlow(self._transport, self._batch)
         self._watchdog.add(self)
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -137,7 +140,7 @@ class Connection(asyncio.Protocol):
             and self._flow.has_room
             and (answer := self._app.answer_at_once(head, body))
         ):
-            self._transport.write(_ANSWER % (len(answer), answer))
+            self._flow.write(_ANSWER % (len(answer), answer))
             return
         task = self._task = self._task or self._tasks.start(self._serve())
         exchanges.append(Exchange(head, promised_bytes, self._flow, task, body, is_whole))
@@ -161,7 +164,7 @@ class Connection(asyncio.Protocol):
     def overdue(self, now: float) -> str | None:
         """Name the deadline that the client has missed, if any."""
         timeout = self._watchdog.timeout_seconds
-        unsent = self._transport.get_write_buffer_size()
+        unsent = self._flow.unsent_bytes()
         if not unsent or unsent != self._unsent_bytes:
             self._unsent_bytes = unsent
             self._sent_at = now
@@ -175,9 +178,9 @@ class Connection(asyncio.Protocol):
 
     def drop(self, cause: str) -> None:
         if cause in _REFUSALS and self._may_refuse and self._parser.is_unfinished:
-            self._transport.write(_REFUSALS[cause])
+            self._flow.write(_REFUSALS[cause])
             self._flow.close()
-        if self._transport.get_write_buffer_size():
+        if self._flow.unsent_bytes():
             self._flow.reset()
         elif not self._transport.is_closing():
             self._transport.abort()
@@ -246,7 +249,7 @@ class Connection(asyncio.Protocol):
             self.close_when_idle()
             return
         if self._may_refuse:
-            self._transport.write(_REFUSALS[cause])
+            self._flow.write(_REFUSALS[cause])
         if self._exchanges:
             self._exchanges[0].abandon()
         self._end()
@@ -256,17 +259,14 @@ class Connection(asyncio.Protocol):
 
         Closing with bytes unread would reset the connection, and lose the last reply.
         """
-        transport = self._transport
-        if self._is_ending or transport.is_closing():
+        if self._is_ending or self._transport.is_closing():
             return
         self._is_ending = True
         self._due_at = None
         if not (self._is_refused or self._parser.is_unfinished or self._flow.is_paused):
             self._flow.close()
             return
-        if transport.can_write_eof():
-            with suppress(OSError):
-                transport.write_eof()
+        self._flow.stop_writing()
         self._flow.resume()
         self.active_at = time.monotonic()
         self._linger(self.active_at + self._watchdog.timeout_seconds)

@@ -1,14 +1,12 @@
 """One request and its reply, on a client's socket."""
 
 import asyncio
-import socket
-import struct
 from collections.abc import Callable
-from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
 from api.http.channel import JSON_TYPE, ClientLeft
+from api.http.flow import ClientFlow
 from api.http.head import Headers, RequestHead
 from router.core.errors import RouterError
 from router.core.memory import IncomingBody
@@ -18,7 +16,6 @@ _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 _STATUS_LINES = {n: b"HTTP/1.1 %d %b" % (n, _PHRASES.get(n, b"")) for n in range(100, 600)}
 _WITHOUT_BODY = (204, 304)
 _LENGTH_LINE = b"\r\ncontent-length: "
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 def head_lines(status: int, headers: Headers, keeps_alive: bool) -> bytes:
@@ -27,62 +24,6 @@ def head_lines(status: int, headers: Headers, keeps_alive: bool) -> bytes:
     if not lines.count(b"\n") == lines.count(b"\r") == len(headers):
         raise ValueError("A header holds a line break.")
     return lines if keeps_alive else lines + b"\r\nconnection: close"
-
-
-class ClientFlow:
-    """Owns the back-pressure on one client's socket, in both directions, and its closing."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self.transport = transport
-        self.is_paused = False
-        """Whether the client's bytes are being left unread."""
-        self.has_room = True
-        """False while the client is behind in reading ours."""
-        self._room = asyncio.Event()
-
-    def pause(self) -> None:
-        if not (self.is_paused or self.transport.is_closing()):
-            self.is_paused = True
-            self.transport.pause_reading()
-
-    def resume(self) -> None:
-        if self.is_paused and not self.transport.is_closing():
-            self.is_paused = False
-            self.transport.resume_reading()
-
-    def on_full(self) -> None:
-        self.has_room = False
-        self._room.clear()
-
-    def on_room(self) -> None:
-        self.has_room = True
-        self._room.set()
-
-    async def drain(self) -> None:
-        if not self.has_room:
-            await self._room.wait()
-
-    def close(self) -> None:
-        """Close once all is sent. It may be called again."""
-        transport = self.transport
-        if not transport.is_closing():  # A second close breaks asyncio's TLS transport.
-            transport.close()
-        if transport.get_extra_info("sslcontext") and not transport.get_write_buffer_size():
-            # TLS would wait 30 s for the client's own close, which an idle client never sends.
-            self._shut_down(socket.SHUT_RD)
-
-    def reset(self) -> None:
-        """Drop what is unsent, in a way that no client can take for the end of a reply."""
-        with suppress(OSError):
-            if raw := self.transport.get_extra_info("socket"):
-                raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-        self.transport.abort()
-
-    def _shut_down(self, how: int) -> None:
-        """uvloop's stand-in for the socket has no `shutdown`, so this goes through a copy."""
-        if raw := self.transport.get_extra_info("socket"):
-            with suppress(OSError), socket.fromfd(raw.fileno(), raw.family, raw.type) as copy:
-                copy.shutdown(how)
 
 
 class _ClosedTransport(asyncio.Transport):
@@ -179,7 +120,7 @@ class Exchange:
         self._unread = b""
         if not (self._is_whole or self._transport.is_closing()):
             if self._expects_continue:
-                self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+                self._flow.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             self._incoming = incoming
             self._arrival = self.task.get_loop().create_future()
             self._flow.resume()
@@ -217,13 +158,11 @@ class Exchange:
         )
         if not self._transport.is_closing():
             framing = b"\r\ntransfer-encoding: chunked" if self._is_chunked else b""
-            self._transport.write(lines + framing + b"\r\n\r\n")
+            self._flow.write(lines + framing + b"\r\n\r\n")
 
     def write(self, chunk: bytes) -> bool:
         if chunk and not self._transport.is_closing():
-            self._transport.write(
-                b"%x\r\n%b\r\n" % (len(chunk), chunk) if self._is_chunked else chunk
-            )
+            self._flow.write(b"%x\r\n%b\r\n" % (len(chunk), chunk) if self._is_chunked else chunk)
         return self._flow.has_room
 
     async def drain(self) -> None:
@@ -253,7 +192,7 @@ class Exchange:
         self.is_complete = True
         self._unread = b""
         if data and not self._transport.is_closing():
-            self._transport.write(data)
+            self._flow.write(data)
 
     def _end_reading(self, refusal: RouterError | None = None) -> None:
         self._incoming = None

@@ -10,7 +10,6 @@ from api.proxy import handshake
 from api.proxy.headers import REQUEST_ID, Forwarded, for_client, for_worker, log_fields
 from api.proxy.reply import Reply
 from api.proxy.upstream import ConnectTimeout, NotConnected, Upstream, why_failed
-from router.core.tasks import let_others_catch_up
 from router.fleet.worker import Worker
 from router.policy.decision import Decision
 from router.scheduling.clock import WorkerLost, WorkerWatch
@@ -178,7 +177,6 @@ class Relay:
             tracker.on_chunk(last)
         tracker.on_end(time.monotonic())
         if is_whole:
-            await let_others_catch_up()
             channel.send(status, last, headers)
         else:
             channel.end(last)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from api.config.settings import Settings
 from api.http.application import Application
 from api.http.connection import Connection
+from api.http.flow import WriteBatch
 from api.http.watchdog import CONNECTION_BYTES, SWEEP_SECONDS, TLS_CONNECTION_BYTES, Watchdog
 from api.server.tls import Certificate
 from router.core.machine import most_files
@@ -58,7 +59,7 @@ class Server:
         """Return after `stop` and the drain, by when every request has ended."""
         tls = self._certificate.context if self._certificate else None
         server = await asyncio.get_running_loop().create_server(
-            partial(Connection, self._app, self._watchdog, self._serving),
+            partial(Connection, self._app, self._watchdog, self._serving, WriteBatch()),
             sock=listener,
             backlog=BACKLOG,
             ssl=tls,

@@ -14,8 +14,7 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 class WriteBatch:
     """Owns the writes to all clients that were made in this turn of the loop, in their order.
 
-    An engine's step ends with a token for each of its streams. Sending those back to back takes
-    less CPU than sending each between reads.
+    Sending short answers back to back takes less CPU than sending each between reads.
     """
 
     def __init__(self) -> None:

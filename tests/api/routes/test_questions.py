@@ -166,6 +166,18 @@ async def test_pipelined_and_split_questions_are_answered_in_order(pair):
         writer.close()
 
 
+async def test_a_burst_of_questions_is_answered_whole_before_a_refusal_closes_it(pair):
+    sizes = list(range(1, 151))
+    reader, writer = await asyncio.open_connection("127.0.0.1", pair.url.rpartition(":")[2])
+    bodies = [json.dumps({"model": "m", "token_ids": [1] * size}).encode() for size in sizes]
+    head = b"POST /v1/route HTTP/1.1\r\ncontent-length: %d\r\n\r\n"
+    writer.write(b"".join(head % len(body) + body for body in bodies) + b"not http\r\n\r\n")
+    replies = await reader.read()
+    writer.close()
+    assert list(map(int, re.findall(rb'"prompt_tokens":(\d+)', replies))) == sizes
+    assert re.findall(rb"HTTP/1.1 (\d+)", replies) == [b"200"] * len(sizes) + [b"400"]
+
+
 async def test_hashes_stand_for_tokens_signed_or_not(pair):
     hashes = [xxh3(pack_tokens(PROMPT[at : at + 16]), 1337) for at in range(0, 96, 16)]
     signed = [value - 2**64 if value >= 2**63 else value for value in hashes]

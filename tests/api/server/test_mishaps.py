@@ -112,12 +112,12 @@ async def test_requests_that_outlast_the_drain_are_told_so(
 @pytest.mark.slow
 async def test_every_command_takes_a_key_with_its_line_end(start_router, start_worker):
     worker, router = await start_worker(key="k"), await start_router(admin_key="k")
-    for command in (
-        ["doctor", "--worker", worker.url, "--worker-key"],
-        ["status", "--url", router.url, "--admin-key"],
+    for command, bad_key in (
+        (["doctor", "--worker", worker.url, "--worker-key"], "k\nk"),
+        (["status", "--url", router.url, "--admin-key"], "k\né"),  # Each line is an admin key.
     ):
         assert (await run_command(*command, "k\r\n"))[0] == 0
-        code, output = await run_command(*command, "k\nk")
+        code, output = await run_command(*command, bad_key)
         assert (code, "a key must be ASCII" in output) == (2, True)
 
 

@@ -9,7 +9,7 @@ from indexer.kernel import xxh3
 from indexer.kernel.packed import pack_tokens
 from tests.support.captures import JUDGED_REQUESTS, VLLM_CAPTURES, Frame, read_capture
 from tests.support.events import json_batch, offloaded, removed_prompt, stored_prompt
-from tests.support.router import eventually, free_port
+from tests.support.router import PATIENCE_SECONDS, eventually, free_port
 
 PROMPT = list(range(100, 200))
 
@@ -147,12 +147,14 @@ async def test_bad_input_names_its_cause_and_changes_nothing(pair, body, status,
     assert await pair.workers() == before
 
 
-async def test_pipelined_and_split_questions_are_answered_in_order(pair):
-    def request(body):
-        return b"POST /v1/route HTTP/1.1\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+def raw_question(fields):
+    body = json.dumps({"model": "m"} | fields).encode()
+    return b"POST /v1/route HTTP/1.1\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
 
+
+async def test_pipelined_and_split_questions_are_answered_in_order(pair):
     asked = [{"token_ids": PROMPT}, {"token_ids": [-1]}, {"token_ids": [1]}, {"prompt": [1, 2]}] * 2
-    sent = b"".join(request(json.dumps({"model": "m"} | body).encode()) for body in asked)
+    sent = b"".join(map(raw_question, asked))
     for step in (len(sent), 7):
         reader, writer = await asyncio.open_connection("127.0.0.1", pair.url.rpartition(":")[2])
         for at in range(0, len(sent), step):
@@ -169,10 +171,9 @@ async def test_pipelined_and_split_questions_are_answered_in_order(pair):
 async def test_a_burst_of_questions_is_answered_whole_before_a_refusal_closes_it(pair):
     sizes = list(range(1, 151))
     reader, writer = await asyncio.open_connection("127.0.0.1", pair.url.rpartition(":")[2])
-    bodies = [json.dumps({"model": "m", "token_ids": [1] * size}).encode() for size in sizes]
-    head = b"POST /v1/route HTTP/1.1\r\ncontent-length: %d\r\n\r\n"
-    writer.write(b"".join(head % len(body) + body for body in bodies) + b"not http\r\n\r\n")
-    replies = await reader.read()
+    questions = b"".join(raw_question({"token_ids": [1] * size}) for size in sizes)
+    writer.write(questions + b"not http\r\n\r\n")
+    replies = await asyncio.wait_for(reader.read(), PATIENCE_SECONDS)
     writer.close()
     assert list(map(int, re.findall(rb'"prompt_tokens":(\d+)', replies))) == sizes
     assert re.findall(rb"HTTP/1.1 (\d+)", replies) == [b"200"] * len(sizes) + [b"400"]

@@ -5,6 +5,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
 RUN python -m venv /opt/kvrouter
 WORKDIR /src
 COPY pyproject.toml setup.py MANIFEST.in README.md constraints.txt ./
+COPY charts/kvrouter/Chart.yaml charts/kvrouter/
 COPY api api
 COPY indexer indexer
 COPY router router

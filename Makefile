@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 KERNEL := $(wildcard indexer/kernel/*.pyx indexer/kernel/*.pxi indexer/kernel/*.h)
+CHART := charts/kvrouter/Chart.yaml
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 CONDA := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 BUILDER ?= $(firstword $(foreach name,docker podman buildah,$(if $(shell command -v $(name)),$(name))))
-IMAGE ?= kvrouter:$(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+IMAGE ?= kvrouter:$(shell sed -n 's/^version: &version "\(.*\)"/\1/p' $(CHART))
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 unexport PYTHONDONTWRITEBYTECODE # many tests start a process, which would compile everything again
 
@@ -56,12 +57,12 @@ $(BIN)/pip:
 		{ echo "kvrouter needs Python 3.11 or later. Try: make PYTHON=python3.12"; exit 1; }
 	$(PYTHON) -m venv .venv
 
-.venv/.built: pyproject.toml setup.py constraints.txt $(KERNEL) | $(BIN)/pip
+.venv/.built: pyproject.toml setup.py constraints.txt $(CHART) $(KERNEL) | $(BIN)/pip
 	@echo "Installing into .venv and compiling the kernel; this takes a minute or two."
 	$(PIP) --editable .
 	@touch $@
 
-.venv/.dev: pyproject.toml setup.py constraints.txt $(KERNEL) | $(BIN)/pip
+.venv/.dev: pyproject.toml setup.py constraints.txt $(CHART) $(KERNEL) | $(BIN)/pip
 	@echo "Installing the test tools into .venv and compiling the kernel."
 	$(PIP) --editable '.[dev]'
 	@touch $@ .venv/.built

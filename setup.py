@@ -1,4 +1,7 @@
-"""Builds the Cython kernel. Everything else about the package is in pyproject.toml."""
+"""Builds the Cython kernel, and reads the version. All else is in pyproject.toml."""
+
+import re
+from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
@@ -10,4 +13,6 @@ kernel = Extension(
     depends=["indexer/kernel/machine.h", "indexer/kernel/json_digits.h"],
     extra_compile_args=["-O3", "-g0"],
 )
-setup(ext_modules=cythonize([kernel], build_dir="build/cython"))
+chart = Path("charts/kvrouter/Chart.yaml").read_text(encoding="utf-8")
+(version,) = re.findall(r'^version: &version "(.+)"', chart, re.MULTILINE)
+setup(version=version, ext_modules=cythonize([kernel], build_dir="build/cython"))

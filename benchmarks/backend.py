@@ -13,8 +13,8 @@ import uvloop
 from aiohttp import web
 
 from indexer.kernel.packed import tokens_in
+from router.engines.text import PromptText
 from router.prompts.local import LocalTokenizer
-from router.prompts.text import PromptText
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHUNKS = 100

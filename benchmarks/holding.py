@@ -10,14 +10,17 @@ from array import array
 
 from indexer.blocks.index import Index
 from indexer.keys.prompt import Prompt
-from router.config.options import RouterOptions
+from router.engines.apis import COMPLETIONS
 from router.fleet.fleet import Fleet
 from router.fleet.spec import WorkerSpec
-from router.policy.decision import Question
+from router.options import RouterOptions
+from router.requests.parsed import ParsedRequest
+from router.requests.request import Request, RequestDependencies
+from router.requests.responses.homes import ResponseHomes
 from router.scheduling.chooser import Chooser
+from router.scheduling.decision import Question
+from router.scheduling.history import DecisionHistory
 from router.scheduling.scheduler import Scheduler
-from router.scheduling.submission import Submission
-from router.telemetry.history import DecisionHistory
 
 _WORKERS = 512
 _HELD = 4096
@@ -30,16 +33,19 @@ def full_scheduler(admission):
     for number in range(_WORKERS):
         fleet.add(WorkerSpec(id=str(number), model="m", capacity_tokens=400_000))
     options = RouterOptions(admission=admission)
-    scheduler = Scheduler(Chooser(fleet, "balanced"), DecisionHistory(fleet), options)
+    history = DecisionHistory(fleet)
+    scheduler = Scheduler(Chooser(fleet, "balanced"), history, options)
+    parts = RequestDependencies(scheduler, fleet, history, ResponseHomes())
     scheduler.tick(0.0)
     for number in itertools.count():
         if scheduler.queue.size == _HELD:
             break
         question = Question("m", Prompt((array("I", [number]) * _TOKENS).tobytes()))
-        scheduler.submit(Submission(question, True, lambda outcome: None), 0.0)
+        parsed = ParsedRequest(COMPLETIONS, question, streams=True)
+        Request(parts, parsed, 0.0, max_wait_seconds=600).submit(0.0)
     traffic = fleet.model("m").traffic
     traffic.returns.are_common = admission
-    traffic.crowded_at = 0.0
+    traffic.crowded_at = traffic.session_lost_at = 0.0
     return scheduler
 
 
@@ -48,7 +54,7 @@ def pass_times(scheduler, freed, start):
     for number in range(_PASSES):
         now = start + 0.001 * number
         for reservation in list(itertools.islice(scheduler.ledger.open.values(), freed)):
-            scheduler.release(reservation, now)
+            scheduler.ledger.close(reservation, now)
         scheduler.next_wake = now
         began = time.process_time()
         scheduler.tick(now)

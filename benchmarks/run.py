@@ -14,7 +14,7 @@ from pathlib import Path
 
 from api.commands.charts import bar_chart
 from benchmarks import backend, decisions, proxy
-from router.core.machine import allow_many_files
+from router.machine import allow_many_files
 from router.prompts.local import LocalTokenizer
 
 ROOT = Path(__file__).parents[1]

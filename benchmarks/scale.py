@@ -66,7 +66,7 @@ class Fleet:
         started = time.thread_time_ns()
         outcome = stream.apply(decode_batch(payload), stream.next_seq, 0.0)
         step = time.thread_time_ns() - started
-        assert outcome == (count, 0)
+        assert outcome == (count, {})
         self.cpu_ns, self.longest_step_ns = self.cpu_ns + step, max(self.longest_step_ns, step)
 
     def serve(self, chains):
@@ -141,7 +141,7 @@ def restore(workers, blocks):
     fleet.streams = [Stream(fleet.index, EngineTraits()) for _ in saved]
     started, cpu_started = time.perf_counter(), time.thread_time()
     for stream, chunks in zip(fleet.streams, saved, strict=True):
-        reader = snapshot.Reader()
+        reader = snapshot.SnapshotReader()
         for chunk in chunks:
             reader.feed(chunk)
         stepped = time.thread_time()

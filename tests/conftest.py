@@ -5,9 +5,9 @@ from contextlib import AsyncExitStack
 import pytest
 import zmq.asyncio
 
-from api.config.settings import Settings
-from api.server.run import running
-from router.core.machine import allow_many_files
+from api.commands.serve import running
+from api.server.settings import Settings
+from router.machine import allow_many_files
 from tests.support.engines import Worker
 from tests.support.publisher import Publisher
 from tests.support.redis_server import RedisServer

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 from tests.support.router import clean_environment
 from tests.support.tools import ROOT, need
@@ -47,11 +48,13 @@ def test_a_wheel_and_a_git_url_each_give_a_working_command(source, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", cwd=source)
     run(sys.executable, "-m", "venv", "fresh", cwd=tmp_path)
     pip, kvrouter = tmp_path / "fresh/bin/pip", tmp_path / "fresh/bin/kvrouter"
+    chart = yaml.safe_load((source / "charts/kvrouter/Chart.yaml").read_text())
     for package in (*(tmp_path / "dist").glob("*.whl"), f"git+{source.as_uri()}"):
         run(pip, "install", "--constraint", ROOT / "constraints.txt", package, cwd=tmp_path)
         assert "round-robin" in run(
             kvrouter, "demo", "--requests", "20", "--port", "0", cwd=tmp_path
         )
+        assert run(kvrouter, "--version", cwd=tmp_path) == f"kvrouter {chart['appVersion']}\n"
         installed = run(pip, "show", "--files", "kvrouter", cwd=tmp_path)
         assert all(
             f"static/{file.name}" in installed for file in (ROOT / "api/dashboard/static").iterdir()

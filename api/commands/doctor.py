@@ -4,28 +4,29 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager
 from typing import Literal, NamedTuple
 
 from pydantic import ValidationError
 from rich.console import Console
 
-from api.commands.status import plain
-from indexer.blocks.tables import NO_MATCH
-from indexer.keys.prompt import Prompt
-from router.config.options import RouterOptions
-from router.core.errors import CannotStart, explained
-from router.fleet.client import CallFailed, WorkerClient
-from router.fleet.engines import VLLM
+from api.commands.remote import plain
+from indexer import NO_MATCH, Prompt
+from router.engines.apis import QUESTION_APIS
+from router.engines.client import CallFailed, WorkerClient
+from router.engines.text import Json, PromptText
+from router.engines.usage import Usage, UsageReader
+from router.errors import CannotStart, explained
 from router.fleet.worker import Worker
+from router.membership.salt_check import SaltCheck, complaint_about
+from router.options import RouterOptions
 from router.prompts.request import CacheIdentity
-from router.prompts.text import Json, PromptText
-from router.scheduling.usage import Usage, UsageReader
 from router.service.service import Service
 from router.telemetry.problems import problems_of, why_unconnected
 
-_WAIT_SECONDS = 5.0
+WAIT_SECONDS = 5.0
 _LOAD_SECONDS = 30.0
-_REPLY_SECONDS = 120.0
+REPLY_SECONDS = 120.0
 _LEAST_WORDS = 150
 _STYLES = {"ok": "green", "note": "yellow", "FAIL": "bold red"}
 
@@ -39,31 +40,42 @@ class Finding(NamedTuple):
 async def examine_all(
     urls: list[str], key: str | None, tokenizer: str | None, events: str | None, replay: str | None
 ) -> bool:
-    console, passed = Console(highlight=False), True
+    passed = True
     for url in urls:
-        given = {"workers": [{"url": url, "events": events, "replay": replay}], "worker_key": key}
-        try:
-            options = RouterOptions.model_validate(
-                given | {"tokenizer": tokenizer, "tokenize_seconds": _WAIT_SECONDS}
-            )
-        except ValidationError as error:
-            raise CannotStart(explained(error.errors()).replace("workers.0.", "")) from None
-        console.print(plain(options.workers[0].url, "bold"))
-        service = Service(options)
-        try:
-            await service.start()
-            async for verdict, check, detail in _Examination(service).findings():
-                console.print(
-                    plain(f"  {verdict:5}", _STYLES[verdict]) + plain(f"{check}: {detail}"),
-                    soft_wrap=True,
-                )
-                passed &= verdict != "FAIL"
-        finally:
-            await service.close()
+        worker = {"url": url, "events": events, "replay": replay}
+        given = {"workers": [worker], "worker_key": key, "tokenizer": tokenizer}
+        async with serving(given) as service:
+            title = service.options.workers[0].url or url
+            passed &= await report(title, _Examination(service).findings())
     return passed
 
 
-async def _until(condition: Callable[[], object], seconds: float) -> bool:
+@asynccontextmanager
+async def serving(given: Json) -> AsyncIterator[Service]:
+    try:
+        options = RouterOptions.model_validate(given | {"tokenize_seconds": WAIT_SECONDS})
+    except ValidationError as error:
+        raise CannotStart(explained(error.errors()).replace("workers.0.", "")) from None
+    service = Service(options)
+    try:
+        await service.start()
+        yield service
+    finally:
+        await service.close()
+
+
+async def report(title: str, findings: AsyncIterator[Finding]) -> bool:
+    """Print each finding as it comes, and return whether none has failed."""
+    console, passed = Console(highlight=False), True
+    console.print(plain(title, "bold"))
+    async for verdict, check, detail in findings:
+        line = plain(f"  {verdict:5}", _STYLES[verdict]) + plain(f"{check}: {detail}")
+        console.print(line, soft_wrap=True)
+        passed &= verdict != "FAIL"
+    return passed
+
+
+async def until(condition: Callable[[], object], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         await asyncio.sleep(0.02)
@@ -85,7 +97,7 @@ class _Examination:
 
     async def findings(self) -> AsyncIterator[Finding]:
         worker = self._worker
-        await _until(lambda: self._service.ready, _LOAD_SECONDS)
+        await until(lambda: self._service.ready, _LOAD_SECONDS)
         if not (worker.health.up and worker.model and worker.client):
             cause = (
                 self._problem("key_refused") or f"{worker.health.error}. Check the URL and port."
@@ -102,7 +114,7 @@ class _Examination:
             body = _test_request(worker.model, size, is_chat=False)
         prompt, finding = await self._tokens(worker.model, body)
         yield finding
-        await _until(lambda: all(f.subscriber.connected for f in worker.followers), _WAIT_SECONDS)
+        await until(lambda: all(f.subscriber.connected for f in worker.followers), WAIT_SECONDS)
         for finding in self._ranks():
             yield finding
         for finding in self._limits():
@@ -116,6 +128,7 @@ class _Examination:
                 yield await self._events(prompt)
             predicted = self._predicted(prompt)
             yield self._hit(predicted, await self._send(worker.client, body))
+            yield await self._salt(worker.client)
         except CallFailed as error:
             advice = "Give --worker-key." if error.is_refusal else "Check the engine's log."
             yield Finding("FAIL", "request", f"{error}. {advice}")
@@ -144,7 +157,7 @@ class _Examination:
         worker = self._worker
         hides_restarts = worker.gauges.running and worker.gauges.started_at is None
         has_replay = any(follower.source.replay for follower in worker.followers)
-        if worker.engine is VLLM and hides_restarts and not has_replay:
+        if worker.engine.tells_start_time and hides_restarts and not has_replay:
             yield Finding(
                 "note",
                 "restarts",
@@ -162,7 +175,7 @@ class _Examination:
     async def _tokens(self, name: str, body: Json) -> tuple[Prompt, Finding]:
         service, worker = self._service, self._worker
         model, reader = service.fleet.model(name), service.prompts.reader
-        await _until(lambda: reader.has_settled(model), _LOAD_SECONDS)
+        await until(lambda: reader.has_settled(model), _LOAD_SECONDS)
         prompt, reading = await service.prompts.of_text(
             "doctor", model, PromptText(body, 0), CacheIdentity()
         )
@@ -188,7 +201,7 @@ class _Examination:
     async def _send(self, client: WorkerClient, body: Json) -> Usage:
         pin, reader = self._worker.targets[0].pin, UsageReader()
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-        reader.feed(await client.call(path, body, _REPLY_SECONDS, **pin))
+        reader.feed(await client.call(path, body, REPLY_SECONDS, **pin))
         return reader.usage
 
     async def _takes_only_completions(self, client: WorkerClient, model: str) -> bool:
@@ -220,7 +233,7 @@ class _Examination:
         follower, target = worker.followers[0], worker.targets[0]
         if target.index.healer:
             target.index.healer.note_routed(prompt, time.monotonic())
-        if await _until(lambda: self._predicted(prompt), _WAIT_SECONDS):
+        if await until(lambda: self._predicted(prompt), WAIT_SECONDS):
             size = target.index.shape.block_size
             detail = f"they arrive from {follower.source.events}, in blocks of {size}"
             if failure := self._problem("replay_failed"):
@@ -241,6 +254,22 @@ class _Examination:
             "events",
             "they arrive, but not with our prompt's tokens. Set --tokenizer to the engine's own.",
         )
+
+    async def _salt(self, client: WorkerClient) -> Finding:
+        """Only a leak in an engine that offers salts fails. Without tenants, none is needed."""
+        await SaltCheck(self._worker).prove(client, retries=False)
+        proof = self._worker.salt_proof
+        assert proof is not None
+        if complaint := complaint_about(proof):
+            should_honour = bool(proof.engine.salted_since)
+            leaks = proof.build.unsalted_tier or False in proof.trials.values()
+            return Finding("FAIL" if leaks and should_honour else "note", "salt", complaint)
+        tried = [api for api in QUESTION_APIS if api in proof.trials]
+        others = [api for api in QUESTION_APIS if api not in proof.trials]
+        parts = [f"another salt misses on {', '.join(tried)}"] if tried else []
+        if others:
+            parts.append(f"release {proof.build.version!r} honours it on {', '.join(others)}")
+        return Finding("ok", "salt", "; ".join(parts))
 
     def _hit(self, predicted: int, usage: Usage) -> Finding:
         actual, engine = usage.cached_tokens, self._worker.engine

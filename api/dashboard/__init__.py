@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-from fastapi import Response
+from fastapi import APIRouter, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.types import Scope
 
-from api.http.routes import Routes
-
+routes = APIRouter(include_in_schema=False)
 _STATIC = Path(__file__).parent / "static"
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; "
@@ -27,26 +26,23 @@ class _RevalidatedFiles(StaticFiles):
         return response
 
 
-def dashboard_routes() -> Routes:
-    routes = Routes("none")
+@routes.get("/")
+async def page() -> FileResponse:
+    return FileResponse(_STATIC / "index.html", headers=_PAGE_HEADERS)
 
-    @routes.get("/", include_in_schema=False)
-    async def page() -> FileResponse:
-        return FileResponse(_STATIC / "index.html", headers=_PAGE_HEADERS)
 
-    @routes.head("/docs", include_in_schema=False)
-    @routes.get("/docs", include_in_schema=False)
-    async def reference() -> Response:
-        # The addresses are relative, so that the page works behind a path prefix.
-        return get_swagger_ui_html(
-            title="kvrouter API",
-            openapi_url="openapi.json",
-            swagger_js_url="dashboard/viewer/swagger-ui-bundle.js",
-            swagger_css_url="dashboard/viewer/swagger-ui.css",
-            swagger_favicon_url="dashboard/static/icon.svg",
-        )
+@routes.get("/docs")
+async def reference() -> Response:
+    # The addresses are relative, so that the page works behind a path prefix.
+    return get_swagger_ui_html(
+        title="kvrouter API",
+        openapi_url="openapi.json",
+        swagger_js_url="dashboard/viewer/swagger-ui-bundle.js",
+        swagger_css_url="dashboard/viewer/swagger-ui.css",
+        swagger_favicon_url="dashboard/static/icon.svg",
+    )
 
-    routes.mount("/dashboard/static", _RevalidatedFiles(directory=_STATIC))
-    # This package carries Swagger UI, which FastAPI's own page would fetch from the internet.
-    routes.mount("/dashboard/viewer", _RevalidatedFiles(packages=[("fastapi_offline", "static")]))
-    return routes
+
+routes.mount("/dashboard/static", _RevalidatedFiles(directory=_STATIC))
+# This package carries Swagger UI, which FastAPI's own page would fetch from the internet.
+routes.mount("/dashboard/viewer", _RevalidatedFiles(packages=[("fastapi_offline", "static")]))

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
-from router.fleet.spec import bracketed
+from router.engines.addresses import bracketed
 from router.fleet.worker import Worker
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}

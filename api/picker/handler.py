@@ -5,27 +5,35 @@ which moves the bytes, differs.
 """
 
 import asyncio
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from api.http.application import Application
-from api.http.channel import JSON_TYPE, ClientLeft
-from api.http.head import Headers, RequestHead
 from api.picker.relay import GatewayRelay
 from api.picker.stream import GatewayStream, RequestStalled
-from router.core.errors import WorkerFailed
-from router.core.memory import IncomingBody
+from api.server.application import Application
+from api.server.channel import ClientLeft
+from api.server.head import JSON_TYPE, Headers, RequestHead
+from router.errors import WorkerFailed
+from router.scheduling.memory import IncomingBody
 
 _WIND_DOWN_SECONDS = 1.0
 _LARGEST_ANSWER_BYTES = 16 << 20
+# Only plain segments, since an engine would end its path at a character such as "#".
+_PREFIX_SEGMENT = re.compile(r"/[\w.~-]+(?=/)", re.ASCII)
+_MOST_PREFIX_SEGMENTS = 8
+# After these, a route of one word is another API's, as Ollama's /api/generate is.
+_ANOTHER_API = re.compile(r"/(?:api|v\d+|v2/models/.+)/[^/]+\Z")
 
 
 async def process(app: Application, stream: GatewayStream) -> None:
     """Serves one request: it ends in a pick and a relayed reply, or in the router's own answer."""
     with suppress(ClientLeft, RequestStalled):
-        channel = _GatewayChannel(app, await stream.read_head(), stream)
+        head = await stream.read_head()
+        head.path = _route_path(app, head.path)
+        channel = _GatewayChannel(app, head, stream)
         try:
             await asyncio.shield(channel.task)
         except asyncio.CancelledError:
@@ -37,6 +45,18 @@ async def process(app: Application, stream: GatewayStream) -> None:
         if channel.answer:
             await stream.send_immediate(*channel.answer)
     await stream.close()
+
+
+def _route_path(app: Application, path: str) -> str:
+    """The longest end of the path that is a route. A gateway strips prefixes after the pick."""
+    rest = path
+    for _ in range(_MOST_PREFIX_SEGMENTS + 1):
+        if app.is_picker_route(rest):
+            return path if rest.count("/") == 1 and _ANOTHER_API.search(path) else rest
+        if not (segment := _PREFIX_SEGMENT.match(rest)):
+            break
+        rest = rest[segment.end() :]
+    return path
 
 
 class _GatewayChannel:
@@ -54,9 +74,6 @@ class _GatewayChannel:
         # gRPC cancels its own task when a client leaves, but to the application a cancellation
         # means that the router is stopping. So it runs in another, and is told of a disconnect.
         self.task: asyncio.Task[Any] = asyncio.create_task(app.serve(head, self))
-
-    def take_small_body(self, max_bytes: int) -> None:
-        """A gateway's body always comes in messages of its own."""
 
     async def read_body(self, incoming: IncomingBody) -> None:
         has_more = True

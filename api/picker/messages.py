@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from api.http.head import Headers
 from api.picker import ext_proc_pb2 as pb
+from api.server.head import Headers
 
 # The gateway frames each of its connections itself, so these headers are left to it.
 _FRAMING = frozenset(b"host content-length transfer-encoding connection te expect".split())

@@ -7,11 +7,11 @@ from typing import Any
 
 import grpc
 
-from api.config.settings import Settings
 from api.picker import ext_proc_pb2 as pb
 from api.picker.stream import GatewayStream
-from router.core.errors import CannotStart
-from router.fleet.spec import bracketed
+from api.server.settings import Settings
+from router.engines.addresses import bracketed
+from router.errors import CannotStart
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1

@@ -8,11 +8,11 @@ from urllib.parse import unquote
 
 import grpc
 
-from api.http.channel import ClientLeft
-from api.http.head import Headers, RequestHead
 from api.picker import ext_proc_pb2 as pb
 from api.picker.messages import metadata_value, replace_headers, split_headers
-from router.core.errors import RouterError
+from api.server.channel import ClientLeft
+from api.server.head import Headers, RequestHead
+from router.errors import RouterError
 
 _DESTINATION = "x-gateway-destination-endpoint"
 _LB_METADATA = "envoy.lb"

@@ -1,8 +1,11 @@
 """Which headers pass between a client and a worker."""
 
-from api.http.head import Headers, RequestHead
+import secrets
+from collections.abc import Collection
+
+from api.server.head import Headers, RequestHead, id_headers
 from router.fleet.worker import RANK_HEADER, Worker
-from router.policy.decision import Decision
+from router.scheduling.decision import Decision
 
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
@@ -10,7 +13,8 @@ _HOP_BY_HOP = frozenset(
 )
 # Accept-Encoding goes so that the reply's usage can be read on the side.
 _NOT_FORWARDED = _HOP_BY_HOP | {b"host", b"content-length", b"expect", b"accept-encoding"}
-# These choose a rank, or an address that an engine's sidecar then connects to.
+_NOT_RELAYED = _HOP_BY_HOP | {b"date"}  # The server that answers the client adds its own.
+# These choose a rank, a request's id, or an address that an engine then connects to.
 _STEERING = (
     b"x-kvrouter-",
     b"x-data-parallel-",
@@ -18,9 +22,9 @@ _STEERING = (
     b"x-encoder-",
     b"x-gateway-destination-",
     b"x-kv-cache-source-",
-    b"x-override-bootstrap-",
-    b"x-override-disagg-",
-    b"x-override-routed-",
+    b"x-override-",
+    b"x-sgl-supernode-",
+    b"x-body-compressed",  # SGLang would unpack a body other than the one that was checked.
 )
 _RANK_HEADER = RANK_HEADER.encode()
 REQUEST_ID = b"x-request-id"
@@ -45,16 +49,22 @@ def _forwardable(given: Headers) -> Forwarded:
 
 
 def from_client(
-    head: RequestHead, drop_credentials: bool, request_id: str, is_json: bool = True
+    head: RequestHead,
+    drop_credentials: bool,
+    request_id: str,
+    is_json: bool = True,
+    withheld: Collection[bytes] = (),
 ) -> Forwarded:
-    if head.forwardable is None:
-        head.forwardable = _forwardable(head.headers)
-    headers = head.forwardable.copy()
+    headers = _forwardable(head.headers)
     if drop_credentials:
         headers.pop(b"authorization", None)
         headers.pop(b"x-api-key", None)
+    for name in withheld:
+        headers.pop(name, None)
     if not headers.get(REQUEST_ID):
-        headers[REQUEST_ID] = request_id.encode()
+        # The router's id for a request is the client's own, if it sent one.
+        own_id = secrets.token_hex(16) if REQUEST_ID in withheld else request_id
+        headers[REQUEST_ID] = own_id.encode()
     if is_json and b"json" not in headers.get(b"content-type", b""):
         headers[b"content-type"] = b"application/json"
     return headers
@@ -72,14 +82,15 @@ def for_worker(forwarded: Forwarded, worker: Worker, rank: str | None = None) ->
 
 def from_worker(replied: Headers, worker: Worker, request_id: bytes) -> list[tuple[bytes, bytes]]:
     names = dict(replied)
-    dropped = _for_one_hop(replied, _HOP_BY_HOP) if b"connection" in names else _HOP_BY_HOP
+    dropped = _for_one_hop(replied, _NOT_RELAYED) if b"connection" in names else _NOT_RELAYED
     headers = [
         pair
         for pair in replied
         if pair[0] not in dropped and not pair[0].startswith(b"x-kvrouter-")
     ]
-    if REQUEST_ID not in names or REQUEST_ID in dropped:
-        headers.append((REQUEST_ID, request_id))
+    for pair in id_headers(names.get(REQUEST_ID, request_id)):
+        if pair[0] not in names or pair[0] in dropped:
+            headers.append(pair)
     headers.append((b"x-kvrouter-worker", worker.header_id))
     return headers
 
@@ -89,11 +100,13 @@ def for_client(
 ) -> list[tuple[bytes, bytes]]:
     headers = from_worker(replied, decision.target.worker, request_id)
     headers += (
-        (b"x-kvrouter-overlap-tokens", b"%d" % (decision.prefill or decision).overlap_tokens),
+        (b"x-kvrouter-overlap-tokens", b"%d" % decision.first_leg.overlap_tokens),
         (b"x-kvrouter-reason", decision.reason.encode()),
     )
     if held_seconds:
         headers.append((b"x-kvrouter-held-seconds", b"%.3f" % held_seconds))
+    if decision.pull:
+        headers.append((b"x-kvrouter-source-worker", decision.pull.source.worker.header_id))
     if decision.prefill:
         headers.append((b"x-kvrouter-prefill-worker", decision.prefill.target.worker.header_id))
     return headers

@@ -25,6 +25,7 @@ class Reply:
     def __init__(self, connection: "WorkerConnection") -> None:
         self.status = 0
         self.headers: list[tuple[bytes, bytes]] = []
+        self.has_bytes = False
         self.is_whole = False
         """Whether all of the body has arrived, read or not."""
         self._connection = connection
@@ -41,6 +42,16 @@ class Reply:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    async def with_head(self) -> Self:
+        """Wait for the status and the headers."""
+        try:
+            while not self.status:
+                await self.progress()
+        except BaseException:
+            self.close()
+            raise
+        return self
 
     async def read(self, limit: int) -> bytes:
         body = bytearray()
@@ -112,9 +123,9 @@ class Reply:
             if not self.is_whole and sum(map(len, self._chunks)) > _MAX_UNREAD_BYTES:
                 self._connection.pause()
             self._wake()
-        elif self._chunks:
+        elif chunks := self._chunks:
             try:
-                if not self._sink(self.take()):
+                if not self._sink(chunks.pop() if len(chunks) == 1 else self.take()):
                     self._connection.pause()
                     self._wake()
             except Exception as error:  # noqa: BLE001  (It is raised again in the request's task.)
@@ -131,6 +142,7 @@ class Reply:
         self.fail(error if isinstance(error, OSError) else ConnectionError())
 
     def on_message_begin(self) -> None:
+        self.has_bytes = True
         if self.is_whole:
             raise BadReply("a second reply followed the first")
 

@@ -1,24 +1,23 @@
 """Forwards requests that do not run the model: counting tokens, and stored responses."""
 
 import asyncio
-from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 
-from api.http.access import Access
-from api.http.call import Call
-from api.http.channel import ClientWatch
-from api.http.routes import Routes
 from api.proxy.headers import REQUEST_ID, for_worker, from_client, from_worker
 from api.proxy.reply import BadReply
 from api.proxy.upstream import Upstream, why_failed
-from router.core.errors import WorkerFailed
-from router.fleet.fleet import Fleet
+from api.server.access import Access
+from api.server.call import Call
+from api.server.channel import ClientWatch
+from api.server.routes import Endpoint
+from router.engines.apis import TOKENIZER_ROUTES
+from router.errors import WorkerFailed
 from router.fleet.worker import Worker
-from router.prompts.apis import TOKENIZER_ROUTES
-from router.prompts.body import BodyParser
-from router.responses.homes import ResponseHomes
-from router.scheduling.faults import fault_of_status
-from router.scheduling.unscheduled import home_unavailable, home_worker, tokenizing_workers
+from router.requests.faults import fault_of_status
+from router.requests.unscheduled import home_worker, tokenizing_workers
+from router.scheduling.candidates import home_unavailable
+from router.service.service import Service
 
 _STORED_RESPONSE = "/v1/responses/{response_id}"
 _STORED_RESPONSE_ROUTES = (
@@ -26,12 +25,6 @@ _STORED_RESPONSE_ROUTES = (
     ("DELETE", _STORED_RESPONSE, "Delete a stored response"),
     ("POST", _STORED_RESPONSE + "/cancel", "Cancel a background response"),
 )
-_ID_PARAMETER = {
-    "name": "response_id",
-    "in": "path",
-    "required": True,
-    "schema": {"type": "string"},
-}
 _TOKENIZER_SILENCE_SECONDS = 30.0
 # A background response can be fetched as a stream, which is silent while its request queues.
 _STORED_SILENCE_SECONDS = 600.0
@@ -40,35 +33,24 @@ _STORED_SILENCE_SECONDS = 600.0
 class UnscheduledProxy:
     """Moves the bytes of requests that bypass the scheduler."""
 
-    def __init__(
-        self,
-        fleet: Fleet,
-        parser: BodyParser,
-        homes: ResponseHomes,
-        upstream: Upstream,
-        access: Access,
-        fallbacks: Counter[str],
-    ) -> None:
-        self._fleet = fleet
-        self._parser = parser
-        self._homes = homes
-        self._upstream = upstream
-        self._fallbacks = fallbacks
+    def __init__(self, service: Service, access: Access, upstream: Upstream) -> None:
+        self._service = service
         self._access = access
+        self._upstream = upstream
 
-    def routes(self) -> Routes:
-        routes = Routes("api", "stored_responses", in_picker=True, tags=["Proxy"])
-        declare = partial(routes.plain, has_our_errors=False)
+    def endpoints(self) -> Iterator[Endpoint]:
+        proxied = partial(Endpoint, tag="Proxy", in_picker=True, has_our_errors=False)
         for path, label in TOKENIZER_ROUTES.items():
             summary = "Forwarded unchanged to a worker of its model"
-            declare("POST", path, self.to_any_worker, summary, label=label, body={"type": "object"})
+            yield proxied("POST", path, self.to_any_worker, summary, label, body={"type": "object"})
         for method, path, summary in _STORED_RESPONSE_ROUTES:
-            declare(method, path, self.to_home, summary, openapi={"parameters": [_ID_PARAMETER]})
-        return routes
+            yield proxied(method, path, self.to_home, summary, "stored_responses")
 
     async def to_any_worker(self, call: Call) -> int:
         with ClientWatch(call.channel):
-            workers = tokenizing_workers(await self._parser.model_of(call.utf8, call.charge))
+            workers = tokenizing_workers(
+                await self._service.parser.model_of(call.body, call.memory)
+            )
             causes = []
             for worker in workers:
                 is_last = worker is workers[-1]
@@ -81,7 +63,9 @@ class UnscheduledProxy:
     async def to_home(self, call: Call) -> int:
         with ClientWatch(call.channel):
             owner = self._access.tenant_of(call.head).name
-            worker = await home_worker(self._fleet, self._homes, call.path_id, owner)
+            worker = await home_worker(
+                self._service.fleet, self._service.homes, call.path_id, owner
+            )
             try:
                 return await self._relay(call, worker, _STORED_SILENCE_SECONDS, is_last=True)
             except OSError as error:
@@ -108,7 +92,7 @@ class UnscheduledProxy:
                     else:
                         await channel.drain()
             except OSError:
-                self._fallbacks["stream_cut"] += 1
+                self._service.history.fallbacks["stream_cut"] += 1
                 return 502  # The reply is never ended, so the client can tell that it was cut.
             channel.end(reply.take())
         return reply.status

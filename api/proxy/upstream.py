@@ -11,10 +11,12 @@ from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from api.http.head import RequestHead
 from api.proxy.reply import BadReply, Reply, WorkerConnection
-from router.core.tasks import let_others_catch_up
-from router.fleet.client import CONNECT_SECONDS, IDLE_SECONDS, describe
+from api.server.head import RequestHead
+from router.engines.client import CONNECT_SECONDS, IDLE_SECONDS, describe
+from router.tasks import let_others_catch_up
+
+_STALE_SECONDS = 1.0  # A connection that fails later than this had carried the request.
 
 
 class NotConnected(OSError):
@@ -78,16 +80,22 @@ class Upstream:
         if not head.count(b"\n") == head.count(b"\r") == len(lines):
             raise ValueError("A header or path holds a line break.")
         await let_others_catch_up()
-        connection = self._take_idle(url) or await self._connect(url, origin)
-        reply = connection.send(head, body)
-        del body  # The caller may drop a large body while a long reply is awaited.
-        try:
-            while not reply.status:
-                await reply.progress()
-        except BaseException:
-            reply.close()
-            raise
-        return reply
+        if connection := self._take_idle(url):
+            sent_at = self._loop.time()
+            reply = connection.send(head, body)
+            try:
+                return await reply.with_head()
+            except ConnectionError as error:
+                if reply.has_bytes or self._loop.time() - sent_at > _STALE_SECONDS:
+                    raise
+                # The worker closed this idle connection just as it was reused.
+                try:
+                    connection = await self._connect(url, origin)
+                except NotConnected:
+                    raise error from None  # It has died instead, perhaps of this request.
+        else:
+            connection = await self._connect(url, origin)
+        return await connection.send(head, body).with_head()
 
     def close(self) -> None:
         if self._sweep_timer:

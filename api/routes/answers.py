@@ -4,11 +4,10 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from indexer.blocks.tables import ANY_TIER, NO_MATCH
-from indexer.keys.prompt import Prompt
+from indexer import ANY_TIER, NO_MATCH, Prompt
 from router.fleet.model import Model
-from router.policy.decision import Decision
-from router.telemetry.history import candidates_of
+from router.scheduling.decision import Decision
+from router.scheduling.history import candidates_of
 
 _Exact = Annotated[bool, Meta(description="False if the tokens are an estimate.")]
 
@@ -22,6 +21,8 @@ class RouteAnswer(Struct, omit_defaults=True, gc=False):
     reason: str
     reservation: str | None = None
     cache_salt: Annotated[str | None, Meta(description="Send it on, in place of your own.")] = None
+    source: Annotated[str | None, Meta(description="The peer that the worker pulls from.")] = None
+    kv_transfer_params: Annotated[dict[str, Any] | None, Meta(description="Send it on.")] = None
     held_seconds: float | None = None
     prefill: str | None = None
     prefill_url: str | None = None
@@ -64,6 +65,9 @@ def answer_of(decision: Decision, cache_salt: str | None = None) -> RouteAnswer:
         cache_salt=cache_salt,
         exact=decision.context.prompt.exact,
     )
+    if decision.pull:
+        answer.source = decision.pull.source.worker.id
+        answer.kv_transfer_params = decision.transfer_params()
     if leg:
         answer.prefill, answer.prefill_url = leg.target.worker.id, leg.target.worker.spec.url
         answer.prefill_dp_rank = leg.target.header_rank
@@ -72,7 +76,7 @@ def answer_of(decision: Decision, cache_salt: str | None = None) -> RouteAnswer:
 
 def overlaps(model: Model, prompt: Prompt, now: float) -> dict[str, WorkerOverlap]:
     matches = model.matcher.match(prompt)
-    pooled = {master: master.pool.tokens(prompt, now) for master in model.pools}
+    pooled = model.matcher.pooled(prompt, now)
     workers = {worker.id: WorkerOverlap(0, {"gpu": 0}, {}) for worker in model.workers}
     for target in model.targets:
         entry, match = workers[target.worker.id], matches.get(target.index.id, NO_MATCH)
@@ -80,8 +84,8 @@ def overlaps(model: Model, prompt: Prompt, now: float) -> dict[str, WorkerOverla
             name = tier.name.lower()
             entry.tiers[name] = max(entry.tiers.get(name, 0), match[tier])
         tokens = match[ANY_TIER]
-        if target.worker.pool:
-            entry.tiers["pool"] = in_pool = pooled[target.worker.pool]
+        if (in_pool := pooled.get(target.index.id)) is not None:
+            entry.tiers["pool"] = in_pool
             to_load, tokens = max(0, in_pool - tokens), max(tokens, in_pool)
             if (
                 tokens > entry.tokens

@@ -2,31 +2,23 @@
 
 import asyncio
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Raw
+from msgspec import Meta, Raw, Struct
 
-from indexer.events.decode import (
-    DECODE_ERRORS,
-    BadBatch,
-    as_msgpack,
-    decode_batch,
-    decode_event,
-    json_parts,
-)
-from indexer.events.model import Batch, Event
+from indexer import DECODE_ERRORS, BadBatch, Batch, Event, as_msgpack, decode_batch, decode_event
 from indexer.kernel import split_batch
-from router.core.json_cost import too_complex
-from router.core.json_slices import parse_in_slices
-from router.core.memory import MemoryCharge
+from router.prompts.json_cost import MAX_NUMBERS, require_affordable, too_complex
+from router.scheduling.memory import RequestMemory
 
 _MAX_EVENTS = 1 << 21
+_MAX_JSON_CONTAINERS = 1 << 20
 _LEAST_EVENT_BYTES = 16  # The shortest event, ["AllBlocksCleared"], has 18.
 _MAX_ENVELOPE_BYTES = 64 << 10
 _MAX_FIELDS_BYTES = 16 << 20
 _MAX_FIELDS_VALUES = 1 << 20
-_MAX_JSON_EVENT_VALUES = 1 << 23
 _MAX_LIST_ITEMS = 1 << 23
 _ARRAY_32 = 0xDD
 _EVENTS_PER_SLICE = 2048
@@ -39,86 +31,58 @@ _FEW = Meta(max_length=64)
 _fields = msgspec.msgpack.Decoder(Annotated[dict[str, Raw], _FEW] | Annotated[list[Raw], _FEW])
 
 
-async def decode_large_msgpack(payload: bytes, charge: MemoryCharge) -> Batch:
-    charge.add(len(payload))  # This is for the message to other replicas.
-    most = _most_events(payload)
-    envelope = msgspec.defstruct(
-        "Envelope",
-        [
-            ("timestamp", Raw),
-            ("events", Annotated[list[Raw], Meta(max_length=most)]),
-            ("rank", Raw, Raw(b"\xc0")),
-        ],
-        array_like=True,
-    )
+@dataclass(slots=True)
+class _AnyObject:
+    """A JSON object, passed over. A union may hold only one untagged Struct."""
+
+
+class _AnyArray(Struct, array_like=True, gc=False):
+    """A JSON array, passed over."""
+
+
+async def decode_large_batch(payload: bytes, memory: RequestMemory, *, is_json: bool) -> Batch:
+    def as_wire(raws: list[Raw]) -> list[Raw]:
+        return [_from_json(raw, memory) for raw in raws] if is_json else raws
+
+    memory.reserve(len(payload))  # This is for the message to other replicas.
+    most = min(_MAX_EVENTS, len(payload) // _LEAST_EVENT_BYTES)
+    codec = msgspec.json if is_json else msgspec.msgpack
+    events: list[Event] = []
     try:
-        parts: Any = msgspec.msgpack.decode(payload, type=envelope)
+        if is_json:
+            # A JSON list does not give its length, so its items are counted before they are kept.
+            if payload.count(b"[") + payload.count(b"{") > _MAX_JSON_CONTAINERS:
+                raise too_complex(f"In JSON it may have {_MAX_JSON_CONTAINERS} lists and objects.")
+            codec.decode(payload, type=_envelope(_AnyObject | _AnyArray, most))
+            await asyncio.sleep(0)
+        parts = codec.decode(payload, type=_envelope(Raw, most))
+        if len(parts.timestamp) + len(parts.rank) > _MAX_ENVELOPE_BYTES:
+            raise too_complex("Its timestamp or its rank is not a number.")
+        timestamp, *rank = as_wire([raw for raw in (parts.timestamp, parts.rank) if raw])
+        batch = decode_batch(msgspec.msgpack.encode([timestamp, [], *rank]))
+        for raws in _in_slices(parts.events):
+            await asyncio.sleep(0)
+            events += await _decode_slice(as_wire(raws), memory)
     except DECODE_ERRORS as error:
         if f"length <= {most}" in str(error):
             raise too_complex(f"A batch of its size may have {most} events.") from None
-        raise BadBatch(f"The MessagePack batch cannot be read: {error}.") from None
-    batch = _empty_batch([parts.timestamp, [], parts.rank])
-    batch.events = await _decode_events(parts.events, charge)
-    return batch
-
-
-async def decode_large_json(utf8: bytes, charge: MemoryCharge) -> Batch:
-    charge.add(len(utf8))
-    events: list[Event] = []
-    parts: Any = None
-    room = _most_events(utf8)
-    held = most_held = 0  # These count the values that are Python objects at one time.
-
-    async def take(items: list[Any], count: int) -> None:
-        nonlocal room
-        room -= count
-        if room < 0:
-            raise too_complex(f"A batch of its size may have {_most_events(utf8)} events.")
-        raws = [as_msgpack(item) for item in items[:count]]
-        await asyncio.sleep(0)
-        del items[:count]
-        events.extend(await _decode_events(raws, charge))
-
-    try:
-        async for parts, values in parse_in_slices(utf8):
-            held += values
-            charge.add(_BYTES_PER_VALUE * max(0, held - most_held))
-            most_held = max(most_held, held)
-            if held > _MAX_JSON_EVENT_VALUES:
-                raise too_complex(f"One event may have {_MAX_JSON_EVENT_VALUES} values.")
-            items = parts[1] if isinstance(parts, list) and len(parts) > 1 else None
-            if isinstance(items, list) and len(items) > 1:
-                await take(items, len(items) - 1)  # The last may go on in the next slice.
-                held = values
-    except DECODE_ERRORS as error:
-        raise BadBatch(f"The JSON batch cannot be read: {error}.") from None
-    items = json_parts(parts)[1]
-    await take(items, len(items))
-    batch = _empty_batch(parts[:3])
+        form = "UTF-8 JSON" if is_json else "MessagePack"
+        raise BadBatch(f"The batch cannot be read as {form}: {error}.") from None
     batch.events = events
     return batch
 
 
-def _most_events(payload: bytes) -> int:
-    return min(_MAX_EVENTS, len(payload) // _LEAST_EVENT_BYTES)
+def _envelope(event: Any, most: int) -> Any:
+    events = Annotated[list[event], Meta(max_length=most)]
+    return msgspec.defstruct(
+        "Envelope", [("timestamp", Raw), ("events", events), ("rank", Raw, Raw())], array_like=True
+    )
 
 
-def _empty_batch(parts: list[Any]) -> Batch:
-    payload = bytes(as_msgpack(parts))
-    if len(payload) > _MAX_ENVELOPE_BYTES:
-        raise too_complex("Its timestamp or its rank is not a number.")
-    return decode_batch(payload)
-
-
-async def _decode_events(raws: list[Raw], charge: MemoryCharge) -> list[Event]:
-    events: list[Event] = []
-    for part in _in_slices(raws):
-        await asyncio.sleep(0)
-        if len(part[-1]) > _MAX_LIST_ITEMS:
-            _check_lists(part[-1])
-            await asyncio.sleep(0)
-        events += await _decode_slice(part, charge)
-    return events
+def _from_json(raw: Raw, memory: RequestMemory) -> Raw:
+    """The same value in MessagePack, which is what the kernel reads."""
+    memory.reserve(0, promised=require_affordable(bytes(raw), MAX_NUMBERS))
+    return as_msgpack(msgspec.json.decode(raw))
 
 
 def _in_slices(raws: list[Raw]) -> Iterator[list[Raw]]:
@@ -142,13 +106,16 @@ def _check_lists(event: Raw) -> None:
             raise too_complex(f"One event may have {_MAX_LIST_ITEMS} hashes, and as many tokens.")
 
 
-async def _decode_slice(raws: list[Raw], charge: MemoryCharge) -> list[Event]:
+async def _decode_slice(raws: list[Raw], memory: RequestMemory) -> list[Event]:
+    if len(raws[-1]) > _MAX_LIST_ITEMS:
+        _check_lists(raws[-1])
+        await asyncio.sleep(0)
     try:
         _, split = split_batch(msgspec.msgpack.encode([0, raws]))
     except ValueError as error:
         raise BadBatch(f"The batch cannot be read: {error}.") from None
     arrays = (array for raw in split for array in (raw.hashes, raw.wire_hashes, raw.tokens))
-    charge.add(_BYTES_PER_EVENT * len(split) + sum(map(len, filter(None, arrays))))
+    memory.reserve(_BYTES_PER_EVENT * len(split) + sum(map(len, filter(None, arrays))))
     events = []
     unpaused_bytes = 0
     for raw in split:
@@ -157,7 +124,7 @@ async def _decode_slice(raws: list[Raw], charge: MemoryCharge) -> list[Event]:
             unpaused_bytes = 0
             await asyncio.sleep(0)
         if len(raw.fields) > _BYTES_PER_EVENT:
-            charge.add(_BYTES_PER_VALUE * _count_values(raw.fields))
+            memory.reserve(_BYTES_PER_VALUE * _count_values(raw.fields))
         events.append(decode_event(raw))
     return events
 

@@ -1,23 +1,23 @@
 """`/v1/prefixes`."""
 
 import asyncio
+import json
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 import msgspec
-from fastapi import Depends, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
-from api.http.routes import Routes
-from api.reporting.views import PrefixView, prefix_view
-from indexer.events.decode import DECODE_ERRORS
-from router.core.json_cost import MAX_WORK
-from router.fleet.fleet import Fleet
-from router.prefixes.catalog import Catalog, PrefixSpec
-from router.prefixes.warmer import Warmer
-from router.prompts.request import PromptBuilder
-from router.state.records import Records
+from api.routes.reporting.views import PrefixView, prefix_view
+from api.server.dependencies import ServiceDep, admin_key, read_call
+from indexer import DECODE_ERRORS
+from router.membership.prefixes import PrefixSpec
+from router.prompts.fields import without_tokens
+from router.prompts.json_cost import require_affordable
+
+_PARSED_TOKEN_GROWTH = 16  # A token takes 4 bytes packed, and about 64 in a few Python lists.
 
 
 class PrefixList(BaseModel):
@@ -25,13 +25,22 @@ class PrefixList(BaseModel):
 
 
 class _QuickRequest(Request):
-    """Parses with msgspec, since Python's own parser takes twice as long on a long text."""
+    """A prefix is a whole prompt, so it may be far larger than other routes' bodies."""
+
+    async def body(self) -> bytes:
+        call = await read_call(self.scope)
+        rest, tokens = without_tokens(call.body, b"token_ids", call.memory)
+        call.memory.reserve(2 * require_affordable(rest))
+        call.memory.reserve(_PARSED_TOKEN_GROWTH * len(tokens or b""))
+        return call.body
 
     async def json(self) -> Any:
+        """Python's own parser takes twice as long on a long text."""
+        body = (await read_call(self.scope)).body
         try:
-            return msgspec.json.decode(await self.body())
+            return msgspec.json.decode(body)
         except DECODE_ERRORS:
-            return await super().json()  # FastAPI reports only this parser's errors well.
+            return json.loads(body)  # FastAPI reports only this parser's errors well.
 
 
 class _QuickRoute(APIRoute):
@@ -49,42 +58,41 @@ async def _pause() -> None:
     await asyncio.sleep(0)
 
 
-def prefix_routes(
-    fleet: Fleet, catalog: Catalog, warmer: Warmer, prompts: PromptBuilder, records: Records
-) -> Routes:
-    routes = Routes(
-        "admin",
-        "prefixes",
-        max_work=MAX_WORK,
-        route_class=_QuickRoute,
-        prefix="/v1/prefixes",
-        tags=["Named prefixes (experimental)"],
+routes = APIRouter(
+    prefix="/v1/prefixes",
+    tags=["Named prefixes (experimental)"],
+    dependencies=[Depends(admin_key)],
+    route_class=_QuickRoute,
+)
+
+
+@routes.post("", status_code=201, dependencies=[Depends(_pause)])
+async def add_prefix(spec: PrefixSpec, service: ServiceDep) -> PrefixView:
+    """Keeps a prompt warm on `copies` workers. The prompt is stored."""
+    service.fleet.model(spec.model)
+    service.prompts.check_length(len(spec.token_ids or ()))
+    await _pause()
+    prefix = await service.catalog.create(spec)
+    await _pause()
+    await service.warmer.read(prefix)
+    return prefix_view(service.warmer, prefix)
+
+
+@routes.get("")
+async def list_prefixes(service: ServiceDep) -> PrefixList:
+    return PrefixList(
+        prefixes=[prefix_view(service.warmer, p) for p in service.catalog.prefixes.values()]
     )
 
-    @routes.post("", status_code=201, dependencies=[Depends(_pause)])
-    async def add_prefix(spec: PrefixSpec) -> PrefixView:
-        """Keeps a prompt warm on `copies` workers. The prompt is stored."""
-        fleet.model(spec.model)
-        prompts.check_length(len(spec.token_ids or ()))
-        await _pause()
-        prefix = await catalog.create(spec)
-        await _pause()
-        await warmer.read(prefix)
-        return prefix_view(warmer, prefix)
 
-    @routes.get("")
-    async def list_prefixes() -> PrefixList:
-        return PrefixList(prefixes=[prefix_view(warmer, p) for p in catalog.prefixes.values()])
+@routes.get("/{id:path}")
+async def get_prefix(id: str, service: ServiceDep) -> PrefixView:
+    if id not in service.catalog.prefixes:
+        await service.records.refresh()
+    return prefix_view(service.warmer, service.catalog.get(id))
 
-    @routes.get("/{id:path}")
-    async def get_prefix(id: str) -> PrefixView:
-        if id not in catalog.prefixes:
-            await records.refresh()
-        return prefix_view(warmer, catalog.get(id))
 
-    @routes.delete("/{id:path}", status_code=204)
-    async def delete_prefix(id: str) -> None:
-        """Stops warming it. The engines evict it when they see fit."""
-        await catalog.delete(id)
-
-    return routes
+@routes.delete("/{id:path}", status_code=204)
+async def delete_prefix(id: str, service: ServiceDep) -> None:
+    """Stops warming it. The engines evict it when they see fit."""
+    await service.catalog.delete(id)

@@ -4,13 +4,13 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from indexer.kernel.packed import MAX_TOKEN
-from indexer.keys.prompt import Media
-from router.core.errors import BadInput
-from router.prompts.apis import QUESTION_APIS, Api, api_told_from
+from indexer import Media
+from indexer.kernel import MAX_TOKEN
+from router.engines.apis import QUESTION_APIS, Api, api_told_from
+from router.engines.text import ApiName
+from router.errors import BadInput
 from router.prompts.fields import DecodedBody
 from router.prompts.request import Token
-from router.prompts.text import ApiName
 
 _Count = Annotated[int, Meta(ge=0, le=MAX_TOKEN)]
 _PROMPT_FIELD = {"completions": "prompt", "responses": "input"}

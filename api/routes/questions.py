@@ -1,13 +1,13 @@
 """`/v1/route` and `/v1/overlap`."""
 
 import time
+from collections.abc import Iterator
+from functools import partial
+from urllib.parse import parse_qs
 
 import msgspec
+from msgspec.structs import replace
 
-from api.http.access import Access
-from api.http.call import Call
-from api.http.head import RequestHead
-from api.http.routes import Routes
 from api.routes.answers import OverlapAnswer, RouteAnswer, answer_of, explained, overlaps
 from api.routes.question_bodies import (
     OverlapQuestion,
@@ -15,25 +15,29 @@ from api.routes.question_bodies import (
     api_of,
     media_of,
 )
-from api.routes.waiting import reserve_in_turn
-from indexer.events.decode import DECODE_ERRORS
-from indexer.kernel import cut_tokens
-from indexer.kernel.packed import HASH_BYTES, pack_tokens
-from indexer.keys.prompt import Prompt
-from router.core.errors import BadInput
-from router.fleet.fleet import Fleet
+from api.server.access import Access
+from api.server.call import Call
+from api.server.channel import ClientWatch
+from api.server.head import RequestHead
+from api.server.max_wait import max_wait_of
+from api.server.routes import Endpoint
+from indexer import DECODE_ERRORS, Prompt
+from indexer.kernel import HASH_BYTES, cut_tokens, pack_tokens
+from router.engines.apis import COMPLETIONS
+from router.errors import BadInput, quoted
 from router.fleet.model import Model
-from router.policy.decision import Decision, Question
 from router.prompts.adapters import routing_name
-from router.prompts.body import Asked, BodyParser, confirm_in_pools, priority_of
+from router.prompts.body import Asked, priority_of
 from router.prompts.fields import bad_json, checked_hashes, decode_body
-from router.prompts.request import CacheIdentity, PromptBuilder
-from router.scheduling.scheduler import Scheduler
-from router.scheduling.submission import Assignment, Submission
-from router.telemetry.recorder import Recorder
+from router.prompts.request import CacheIdentity
+from router.requests.driver import until_sent
+from router.requests.parsed import ParsedRequest
+from router.requests.request import Request
+from router.requests.tenants.isolation import check_hashes, check_media, salt_for
+from router.scheduling.decision import Decision, Question
+from router.scheduling.tenant import Tenant
+from router.service.service import Service
 from router.telemetry.requests.record import RequestRecord
-from router.tenants.isolation import check_hashes, check_media, salt_for
-from router.tenants.tenant import Tenant
 
 _questions = msgspec.json.Decoder(RouteQuestion)
 _EXAMPLE = {"model": "my-model", "token_ids": [1, 2, 3, 4]}
@@ -43,55 +47,45 @@ _encode = msgspec.json.Encoder().encode
 class Questions:
     """Answers callers that forward requests themselves: where to send one, and what is cached."""
 
-    def __init__(
-        self,
-        fleet: Fleet,
-        parser: BodyParser,
-        prompts: PromptBuilder,
-        scheduler: Scheduler,
-        recorder: Recorder | None,
-        access: Access,
-    ) -> None:
-        self._fleet = fleet
-        self._parser = parser
-        self._prompts = prompts
-        self._scheduler = scheduler
-        self._recorder = recorder
+    def __init__(self, service: Service, access: Access) -> None:
+        self._parts = service.requests
+        self._fleet = service.fleet
+        self._parser = service.parser
+        self._prompts = service.prompts
+        self._scheduler = service.scheduler
         self._access = access
 
-    def routes(self) -> Routes:
-        routes = Routes("api", tags=["Questions"])
-        routes.plain(
-            "POST",
+    def endpoints(self) -> Iterator[Endpoint]:
+        question = partial(Endpoint, "POST", tag="Questions", example=_EXAMPLE)
+        yield question(
             "/v1/route",
             self.route,
             "Pick a worker",
             label="route",
             at_once=self.route_at_once,
             body=RouteQuestion,
-            example=_EXAMPLE,
             answer=RouteAnswer,
         )
-        routes.plain(
-            "POST",
+        yield question(
             "/v1/overlap",
             self.overlap,
             "Ask what each worker has cached",
             label="overlap",
             body=OverlapQuestion,
-            example=_EXAMPLE,
             answer=OverlapAnswer,
         )
-        return routes
-
-    def dashboard_routes(self) -> Routes:
-        """The dashboard's prompt box needs only the admin key, and is not counted as traffic."""
-        routes = Routes("admin", "data")
-        routes.plain("POST", "/dashboard/v1/route", self._explain, "Try a prompt", is_listed=False)
-        return routes
+        # The dashboard's prompt box needs only the admin key, and is not counted as traffic.
+        yield question(
+            "/dashboard/v1/route", self._explain, "Try a prompt", "data", tag=None, key="admin"
+        )
 
     async def _explain(self, call: Call) -> int:
-        _, question = await self._read(call, "route", self._prompts.tenants.default)
+        tenants = self._prompts.tenants
+        names = parse_qs(call.head.query.decode(errors="replace")).get("tenant", [])
+        tenant = tenants.named([name.encode() for name in names[:1]])
+        if not (tenant.is_listed or tenants.header):
+            raise BadInput("bad_tenant", f"There is no tenant {quoted(tenant.name)}.")
+        _, question = await self._read(call, "route", tenant)
         decision = self._scheduler.decide(question, time.monotonic(), explain=True)
         return call.channel.send(200, _encode(explained(decision)))
 
@@ -100,11 +94,9 @@ class Questions:
         call.drop_body(2 * len(question.prompt.tokens))
         call.record.on_parsed(question, time.monotonic())
         if asked.wait and not asked.explain:
-            _apply_options(asked, question)
-            salt = self._salt(asked, question)
+            question, salt = _with_options(asked, question), self._salt(asked, question)
             del asked  # It holds the whole prompt, which the memory budget no longer counts.
-            assignment = await reserve_in_turn(self._scheduler, question, call)
-            answer = self._reserved(assignment, salt, call.record)
+            answer = await self._reserve_in_turn(question, salt, call)
         else:
             answer = self._answer(asked, question, call.record)
         return call.channel.send(200, answer)
@@ -120,10 +112,10 @@ class Questions:
             return None
         tenant = self._access.tenant_of(head)
         model, identity = self._identify(asked, tenant)
-        if model.pools:
+        if model.matcher.must_ask:
             return None
         prompt = self._prompts.of_tokens(tokens, identity)
-        return self._answer(asked, Question(model.name, prompt, tenant=tenant))
+        return self._answer(asked, Question(model.name, prompt, tenant=tenant, may_pull=True))
 
     async def overlap(self, call: Call) -> int:
         asked, question = await self._read(call, "overlap")
@@ -137,37 +129,57 @@ class Questions:
         self, asked: RouteQuestion, question: Question, record: RequestRecord | None = None
     ) -> bytes:
         now = time.monotonic()
-        _apply_options(asked, question)
+        question = _with_options(asked, question)
         if asked.explain:
             return _encode(explained(self._scheduler.decide(question, now, explain=True)))
+        salt = self._salt(asked, question)
         if asked.reserve:
-            submission = Submission(question, watched=True, expires=True)
-            assignment = self._scheduler.submit(submission, now)
-            assert assignment is not None
-            return self._reserved(assignment, self._salt(asked, question), record)
+            parsed = ParsedRequest(COMPLETIONS, question)
+            request = Request(
+                self._parts, parsed, now, max_wait_seconds=None, is_reserved=True, record=record
+            )
+            request.submit(now)
+            return self._hand_over(request, salt)
         decision = self._scheduler.decide(question, now)
-        self._scheduler.charge(decision, now)
-        self._note(decision, 0.0, record)
-        return _encode(answer_of(decision, self._salt(asked, question)))
+        self._scheduler.note_question(question.tenant, decision, now)
+        if record:
+            record.on_assigned(decision, now)
+        self._record_trace(decision, 0.0)
+        return _encode(answer_of(decision, salt))
+
+    async def _reserve_in_turn(self, question: Question, salt: str | None, call: Call) -> bytes:
+        request = Request(
+            self._parts,
+            ParsedRequest(COMPLETIONS, question),
+            time.monotonic(),
+            max_wait_seconds=max_wait_of(call.head, self._scheduler.options),
+            is_reserved=True,
+            record=call.record,
+            memory=call.memory,
+        )
+        try:
+            with ClientWatch(call.channel):
+                await until_sent(request)
+        except BaseException:  # A caller that has left will never learn of its reservation.
+            request.finish(time.monotonic())
+            raise
+        return self._hand_over(request, salt)
+
+    def _hand_over(self, request: Request, salt: str | None) -> bytes:
+        held_seconds = request.record.earlier_held_seconds
+        self._record_trace(request.decision, held_seconds)
+        answer = answer_of(request.decision, salt)
+        answer.reservation = request.hand_over()
+        if held_seconds:
+            answer.held_seconds = round(held_seconds, 3)
+        return _encode(answer)
 
     def _salt(self, asked: RouteQuestion, question: Question) -> str | None:
         return salt_for(self._prompts.tenants, question.tenant, asked.cache_salt)
 
-    def _reserved(
-        self, assignment: Assignment, salt: str | None, record: RequestRecord | None
-    ) -> bytes:
-        self._note(assignment.decision, assignment.held_seconds, record)
-        answer = answer_of(assignment.decision, salt)
-        answer.reservation = assignment.reservation.id
-        if assignment.held_seconds:
-            answer.held_seconds = round(assignment.held_seconds, 3)
-        return _encode(answer)
-
-    def _note(self, decision: Decision, held_seconds: float, record: RequestRecord | None) -> None:
-        if record:
-            record.on_assigned(decision, held_seconds, time.monotonic())
-        if self._recorder:
-            self._recorder.note(decision.context.prompt, time.time() - held_seconds, 0)
+    def _record_trace(self, decision: Decision, held_seconds: float) -> None:
+        if self._parts.recorder:
+            self._parts.recorder.note(decision.context.prompt, time.time() - held_seconds, 0)
 
     def _check(self, head: RequestHead, asked: RouteQuestion, tokens: bytes | None) -> None:
         """`tokens` were cut out of the body, and left null in their field."""
@@ -193,7 +205,7 @@ class Questions:
     async def _read(
         self, call: Call, route: str, tenant: Tenant | None = None
     ) -> tuple[RouteQuestion, Question]:
-        body = await decode_body(call.utf8, b"token_ids", call.charge)
+        body = await decode_body(call.body, b"token_ids", call.memory)
         try:
             asked = msgspec.convert(body.fields, RouteQuestion)
         except DECODE_ERRORS as error:
@@ -203,7 +215,7 @@ class Questions:
         if body.tokens is None and asked.token_ids is None and asked.block_hashes is None:
             # A worker may be shown this body, to say what its tokens are.
             fields = None if body.is_skimmed else body.fields
-            await check_media(self._prompts.tenants, call.utf8, fields)
+            await check_media(self._prompts.tenants, call.body, fields)
             extras = Asked(route, asked.lora_name, media_of(asked), not asked.explain, tenant)
             request = await self._parser.read(api_of(asked, body), body, extras)
             return asked, request.question
@@ -212,15 +224,14 @@ class Questions:
         if asked.block_hashes is not None:
             is_admin = "admin" in self._access.keys_held(call.head)
             check_hashes(self._prompts.tenants, tenant, is_admin=is_admin)
-            hashes = body.hashes or checked_hashes(asked.block_hashes)
+            hashes = checked_hashes(asked.block_hashes)
             prompt = self._of_hashes(asked, hashes, model)
         else:
             tokens = body.tokens or pack_tokens(asked.token_ids or ())
             prompt = self._prompts.of_tokens(tokens, identity)
-        await confirm_in_pools(model, prompt)
-        return asked, Question(
-            model.name, prompt, tenant=tenant, priority=priority_of(asked.priority)
-        )
+        await model.matcher.ask(prompt)
+        priority = priority_of(asked.priority)
+        return asked, Question(model.name, prompt, tenant=tenant, priority=priority, may_pull=True)
 
     def _of_hashes(self, asked: RouteQuestion, hashes: bytes, model: Model) -> Prompt:
         if asked.block_size is None:
@@ -241,7 +252,7 @@ class Questions:
         return Prompt.from_local_hashes(hashes, asked.block_size)
 
 
-def _apply_options(asked: RouteQuestion, question: Question) -> None:
-    question.policy = asked.policy
-    if asked.exclude:
-        question.exclude = frozenset(asked.exclude)
+def _with_options(asked: RouteQuestion, question: Question) -> Question:
+    if not (asked.policy or asked.exclude):
+        return question
+    return replace(question, policy=asked.policy, exclude=frozenset(asked.exclude or ()))

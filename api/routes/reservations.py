@@ -2,28 +2,19 @@
 
 import time
 
-from fastapi import Request
+from fastapi import APIRouter, Depends
 
-from api.http.access import Access
-from api.http.asgi import head_of
-from api.http.routes import Routes
-from router.scheduling.scheduler import Scheduler
+from api.server.dependencies import ServiceDep, TenantDep, api_key
+
+routes = APIRouter(prefix="/v1/reservations", tags=["Questions"], dependencies=[Depends(api_key)])
 
 
-def reservation_routes(scheduler: Scheduler, access: Access) -> Routes:
-    routes = Routes("api", "reservations", prefix="/v1/reservations", tags=["Questions"])
+@routes.post("/{id}/first-token", status_code=204)
+async def report_first_token(id: str, service: ServiceDep, tenant: TenantDep) -> None:
+    """The prefill is over. This is also how the router learns each worker's speed."""
+    service.scheduler.ledger.report(id, tenant, time.monotonic(), finished=False)
 
-    @routes.post("/{id}/first-token", status_code=204)
-    async def report_first_token(id: str, request: Request) -> None:
-        """The prefill is over. This is also how the router learns each worker's speed."""
-        scheduler.report(
-            id, time.monotonic(), finished=False, tenant=access.tenant_of(head_of(request))
-        )
 
-    @routes.delete("/{id}", status_code=204)
-    async def release_reservation(id: str, request: Request) -> None:
-        scheduler.report(
-            id, time.monotonic(), finished=True, tenant=access.tenant_of(head_of(request))
-        )
-
-    return routes
+@routes.delete("/{id}", status_code=204)
+async def release_reservation(id: str, service: ServiceDep, tenant: TenantDep) -> None:
+    service.scheduler.ledger.report(id, tenant, time.monotonic(), finished=True)

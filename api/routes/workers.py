@@ -3,16 +3,16 @@
 import asyncio
 import time
 
-from fastapi import Response
+from fastapi import APIRouter, Depends, Response
 from pydantic import BaseModel
 
-from api.http.routes import Routes
-from api.reporting.views import WorkerView, worker_view
-from router.core.errors import BadInput
+from api.routes.reporting.views import WorkerView, worker_view
+from api.server.dependencies import ServiceDep, admin_key
+from router.errors import BadInput
 from router.fleet.fleet import Fleet
 from router.fleet.spec import WorkerFields, WorkerSpec
-from router.membership.registry import WorkerRegistry
 
+routes = APIRouter(prefix="/v1/workers", tags=["Workers"], dependencies=[Depends(admin_key)])
 _VIEWS_PER_TURN = 64
 
 
@@ -24,40 +24,41 @@ async def worker_views(fleet: Fleet) -> list[WorkerView]:
     views = []
     for number, worker in enumerate(list(fleet.workers.values()), 1):
         if not worker.removed:
-            views.append(worker_view(worker, time.monotonic()))
+            views.append(worker_view(fleet, worker, time.monotonic()))
         if number % _VIEWS_PER_TURN == 0:
             await asyncio.sleep(0)
     return views
 
 
-def worker_routes(fleet: Fleet, registry: WorkerRegistry) -> Routes:
-    routes = Routes("admin", "workers", prefix="/v1/workers", tags=["Workers"])
+@routes.post("", status_code=201)
+async def add_worker(spec: WorkerSpec, service: ServiceDep) -> WorkerView:
+    """A live engine needs only `url`. A worker without one needs `id` and `model`."""
+    return worker_view(service.fleet, await service.registry.create(spec), time.monotonic())
 
-    @routes.post("", status_code=201)
-    async def add_worker(spec: WorkerSpec) -> WorkerView:
-        """A live engine needs only `url`. A worker without one needs `id` and `model`."""
-        return worker_view(await registry.create(spec), time.monotonic())
 
-    @routes.get("")
-    async def list_workers() -> WorkerList:
-        return WorkerList(workers=await worker_views(fleet))
+@routes.get("")
+async def list_workers(service: ServiceDep) -> WorkerList:
+    return WorkerList(workers=await worker_views(service.fleet))
 
-    @routes.get("/{id:path}")
-    async def get_worker(id: str) -> WorkerView:
-        return worker_view(await registry.find(id), time.monotonic())
 
-    @routes.put("/{id:path}", responses={201: {"model": WorkerView, "description": "Created"}})
-    async def put_worker(id: str, fields: WorkerFields, response: Response) -> WorkerView:
-        """Creates or updates. Fields left out stay as they are; `null` clears a nullable one."""
-        if fields.id not in (None, id):
-            raise BadInput("bad_worker", "The body's `id` differs from the path's. Leave it out.")
-        changes = fields.model_dump(mode="json", exclude_unset=True)
-        worker, is_new = await registry.update(id, lambda _: changes)
-        response.status_code = 201 if is_new else 200
-        return worker_view(worker, time.monotonic())
+@routes.get("/{id:path}")
+async def get_worker(id: str, service: ServiceDep) -> WorkerView:
+    return worker_view(service.fleet, await service.registry.find(id), time.monotonic())
 
-    @routes.delete("/{id:path}", status_code=204)
-    async def delete_worker(id: str) -> None:
-        await registry.delete(id)
 
-    return routes
+@routes.put("/{id:path}", responses={201: {"model": WorkerView, "description": "Created"}})
+async def put_worker(
+    id: str, fields: WorkerFields, response: Response, service: ServiceDep
+) -> WorkerView:
+    """Creates or updates. Fields left out stay as they are; `null` clears a nullable one."""
+    if fields.id not in (None, id):
+        raise BadInput("bad_worker", "The body's `id` differs from the path's. Leave it out.")
+    changes = fields.model_dump(mode="json", exclude_unset=True)
+    worker, is_new = await service.registry.update(id, lambda _: changes)
+    response.status_code = 201 if is_new else 200
+    return worker_view(service.fleet, worker, time.monotonic())
+
+
+@routes.delete("/{id:path}", status_code=204)
+async def delete_worker(id: str, service: ServiceDep) -> None:
+    await service.registry.delete(id)

@@ -1,1 +1,1 @@
-"""Builds the application, and runs it on a socket."""
+"""What every front end stands on: the HTTP server, keys and settings."""

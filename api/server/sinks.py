@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
-from api.config.settings import Settings
-from router.core.tasks import in_daemon_thread
+from api.server.settings import Settings
+from router.tasks import in_daemon_thread
 from router.telemetry.requests.access_log import AccessLog
 from router.telemetry.requests.journal import RequestJournal
 

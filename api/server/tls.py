@@ -5,7 +5,7 @@ import ssl
 from pathlib import Path
 from typing import NoReturn
 
-from router.core.errors import CannotStart
+from router.errors import CannotStart
 
 log = logging.getLogger(__name__)
 

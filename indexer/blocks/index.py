@@ -1,11 +1,12 @@
 """Every rank's blocks, within one limit, and the walk that scores them all at once."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from indexer.blocks.rank import EngineTraits, RankIndex
-from indexer.blocks.tables import NO_MATCH, Match, RadixTables
+from indexer.blocks.tables import ANY_TIER, NO_MATCH, Match, RadixTables
 from indexer.events.model import Event, Outcome, Tier
+from indexer.kernel.packed import pack_hashes
 from indexer.keys.prompt import Prompt
 
 BYTES_PER_BLOCK = 100
@@ -22,7 +23,7 @@ class Index:
         self.blocks = 0
         self.shed_blocks = 0
         self.shed_at: dict[int, float] = {}
-        self.layout = 0  # rises when any rank comes, goes, or changes its block size or groups
+        self.layout = 0  # rises when any rank comes, goes, or changes its blocks, groups or tiers
         self._counted: dict[int, int] = {}
         self._unused_ids: list[int] = []
 
@@ -41,6 +42,11 @@ class Index:
         self.shed_at.pop(rank.id, None)
         self._unused_ids.append(rank.id)
         self.note_relayout()
+
+    def holders_of(self, key: int) -> Collection[int]:
+        """The ids of the ranks whose events show this one block, in any tier."""
+        found = self.radix_tables.radix.walk(pack_hashes([key]), 1, 1)
+        return [id for id, match in found.items() if match[ANY_TIER]]
 
     def note_relayout(self) -> None:
         self.layout += 1
@@ -100,8 +106,32 @@ class Matcher:
         ranks = list(ranks)
         self._walk = index.radix_tables.radix.walk
         self._hybrids = [rank for rank in ranks if rank.groups.side]
+        self._paused = [rank.id for rank in ranks if rank.traits.is_paused]
+        self._speculators = [(rank.id, rank.lost_tokens) for rank in ranks if rank.lost_tokens]
+        self._offloaders = [
+            (rank, rank.shape.block_size)
+            for rank in ranks
+            if len(rank.main_group.tiers) > 1
+            and not (rank.groups.side or rank.lost_tokens or rank.shape.lookahead)
+        ]
         self.shapes = sorted({rank.shape for rank in ranks})
         self._ids = {shape: {r.id for r in ranks if r.shape == shape} for shape in self.shapes}
+        self._pool_of = {rank.id: rank.traits.pool for rank in ranks if rank.traits.pool}
+        self._pools = set(self._pool_of.values())
+        self.must_ask = bool(self._pools)
+        """Whether a prompt needs `ask` before it is scored."""
+
+    async def ask(self, prompt: Prompt) -> None:
+        """Ask the ranks' shared pools about the prompt, and wait briefly for their answers."""
+        for pool in self._pools:
+            await pool.confirm(prompt)
+
+    def pooled(self, prompt: Prompt, now: float) -> dict[int, int]:
+        """By rank id, the tokens that it could load from its pool. Ranks without one are absent."""
+        if not self._pools:
+            return {}
+        tokens = {pool: pool.tokens(prompt, now) for pool in self._pools}
+        return {id: tokens[pool] for id, pool in self._pool_of.items()}
 
     def match(self, prompt: Prompt) -> dict[int, Match]:
         """By rank id. Ranks that hold nothing may be absent, and other ranks present."""
@@ -113,7 +143,19 @@ class Matcher:
                 matches = found
             else:  # a rank may have predictions from before its block size was learnt
                 matches.update({id: found[id] for id in self._ids[shape].intersection(found)})
+        if 0 < prompt.reusable < prompt.length:  # Other questions ask what is held, not what hits.
+            for id, lost in self._speculators:
+                if id in matches:
+                    gpu, cpu, disk, expected = (max(0, tokens - lost) for tokens in matches[id])
+                    matches[id] = gpu, cpu, disk, expected
+            for rank, size in self._offloaders:
+                if not prompt.length % size and prompt.keys(rank.shape):
+                    held = matches.get(rank.id, NO_MATCH)
+                    matches[rank.id] = rank.with_offloaded_end(prompt, held)
         for rank in self._hybrids:
             if rank.id in matches or rank.groups.main_is_stand_in:
-                matches[rank.id] = rank.refine(prompt, matches.get(rank.id, NO_MATCH))
+                held = matches.get(rank.id, NO_MATCH)
+                matches[rank.id] = rank.groups.refine(prompt, rank.shape, held)
+        for id in self._paused:
+            matches.pop(id, None)
         return matches

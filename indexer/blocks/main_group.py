@@ -8,6 +8,7 @@ from indexer.kernel import BlockTable
 from indexer.keys.identity import ROOT, Parent
 
 _EVICTED_PER_GENERATION = 32_768
+_EARLY_BLOCKS = 131_072
 
 
 class MainGroup:
@@ -18,6 +19,7 @@ class MainGroup:
         self._owner = owner
         self.tiers = {GPU: radix_tables.open(owner, GPU)}
         self._evicted: list[BlockTable] = []  # the newer generation first
+        self._early: BlockTable | None = None  # CPU blocks whose content no event has told yet
         self.closed = False
 
     @property
@@ -26,6 +28,8 @@ class MainGroup:
 
     def open(self, tier: Tier) -> None:
         """Start a tier empty, whether or not it held anything."""
+        if tier is Tier.CPU:
+            self._early = None
         if tier in self.tiers:
             self._radix_tables.close(self.tiers[tier])
         self.tiers[tier] = self._radix_tables.open(self._owner, tier)
@@ -43,6 +47,23 @@ class MainGroup:
                 self._radix_tables.close(self._evicted.pop())
             self._evicted.insert(0, self._radix_tables.open_hidden(self._owner))
         self._evicted[0].add(found, keys)
+
+    def remember_early(self, hashes: bytes) -> None:
+        """A block pulled from a peer enters the CPU tier, by its hash alone, before the GPU."""
+        if self._early is None or len(self._early) > _EARLY_BLOCKS:
+            self._early = BlockTable()
+        self._early.add(hashes, hashes, 0, False)
+
+    def forget_early(self, hashes: bytes) -> None:
+        if self._early:
+            self._early.remove(hashes)
+
+    def place_early(self, stored_hashes: bytes) -> None:
+        """The GPU has just stored these blocks, so those that came early have keys now."""
+        if self._early and (found := self._early.lookup(stored_hashes)[0]):
+            self._early.remove(found)
+            hashes, keys, _ = self.tiers[GPU].lookup(found)
+            self.tiers[Tier.CPU].add(hashes, keys, 0, False)
 
     def parent(self, name: int | None) -> Parent | None:
         if name is None:

@@ -88,6 +88,10 @@ class Predictions:
             while claims and claims[name := next(iter(claims))].expires_at <= now:
                 self.withdraw(name)
 
+    def drop_lasting(self) -> None:
+        for name in list(self._lasting):
+            self.withdraw(name)
+
     def clear(self) -> None:
         self.close()
         self._table = self._radix_tables.open(self._owner, None)

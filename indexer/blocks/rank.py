@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from indexer.blocks.eviction_age import EvictionAge
 from indexer.blocks.groups import MAX_GROUPS, CacheGroups, is_full_attention
@@ -22,6 +23,17 @@ _STORE_ONLY_MEDIUM = "cpu"  # in this spelling it comes from connectors that ann
 _RECENT_STORES = 128
 
 
+class SharedPool(Protocol):
+    """A store of blocks that several workers load from, and that must be asked what it holds."""
+
+    error: str | None
+    saw_short_hashes: bool
+
+    def learn(self, event: Stored, keys: bytes) -> None: ...
+    async def confirm(self, prompt: Prompt) -> None: ...
+    def tokens(self, prompt: Prompt, now: float) -> int: ...
+
+
 @dataclass(slots=True)
 class EngineTraits:
     """What is known of an engine beyond its events. A worker's ranks share one."""
@@ -29,8 +41,14 @@ class EngineTraits:
     block_size: int | None = None
     counts_copies: bool = True
     clear_drops_every_tier: bool = False
-    on_stored: Callable[[Stored, bytes], None] | None = None
-    """Set where a shared pool follows the engine. The pool then speaks for store-only events."""
+    recomputes_last_block: bool = False
+    """Whether a hit loses its last block, whose state a speculating engine cannot reuse."""
+    is_paused: bool = False
+    """A paused engine may have cleared its cache without a word, so nothing matches on it."""
+    pool: SharedPool | None = None
+    """It speaks for the engine's store-only events."""
+    has_private_salts: Callable[[], bool] = lambda: False
+    """Whether a salted block must never be taken for a plain one, which anyone may ask about."""
 
 
 class RankIndex:
@@ -53,10 +71,15 @@ class RankIndex:
         self.predictions = Predictions(radix_tables, id)
         self.eviction_age = EvictionAge()
         self.healer: Healer | None = None
+        self.on_computed: Callable[[bytes, float], None] | None = None
+        """Is told the keys of the blocks that the GPU has just stored, and the time."""
         self.applied = 0
         self.skipped: Counter[str] = Counter()
         self.revision = 0  # rises with every change
         self.store_only_since: float | None = None
+        self.clears = 0  # rises whenever the GPU's cache is emptied
+        self.expects_full_clear = False
+        """Whether a clear that comes before the next store has emptied the offload tiers too."""
         # Each recent store is kept as its revision and its first key.
         self._recent_stores: deque[tuple[int, bytes]] = deque(maxlen=_RECENT_STORES)
 
@@ -66,6 +89,12 @@ class RankIndex:
         return self.learnt_shape or (Shape(hinted) if hinted else DEFAULT_SHAPE)
 
     @property
+    def lost_tokens(self) -> int:
+        """What a hit loses. An engine whose hashes look ahead has no need to drop a block."""
+        shape = self.shape
+        return shape.block_size if self.traits.recomputes_last_block and not shape.lookahead else 0
+
+    @property
     def entries(self) -> int:
         """Everything that counts against the block limit."""
         side = self.groups.blocks if self.groups.side else 0
@@ -73,7 +102,8 @@ class RankIndex:
 
     def apply(self, events: Sequence[Event], now: float) -> Outcome:
         self.revision += 1
-        applied = skipped = 0
+        applied = 0
+        skipped: dict[str, int] = {}
         for event in events:
             if isinstance(event, Stored):
                 reason = self._store(event, now)
@@ -87,13 +117,28 @@ class RankIndex:
             if reason is None:
                 applied += event.count
             else:
-                skipped += event.count
+                skipped[reason] = skipped.get(reason, 0) + event.count
                 self.skipped[reason] += event.count
         self.applied += applied
         return Outcome(applied, skipped)
 
-    def refine(self, prompt: Prompt, found: Match) -> Match:
-        return self.groups.refine(prompt, self.shape, found)
+    def longest_hit(self, prompt: Prompt) -> int:
+        """The prompt's hit on the GPU if all of it is cached there."""
+        size, lookahead = self.shape
+        usable = min(prompt.reusable, prompt.length - lookahead)
+        return max(0, usable // size * size - self.lost_tokens)
+
+    def with_offloaded_end(self, prompt: Prompt, found: Match) -> Match:
+        """vLLM's offload tiers, unlike its GPU cache, also serve the block that ends a prompt."""
+        if self.traits.clear_drops_every_tier or self.store_only_since is not None:
+            return found  # SGLang's host tier and LMCache keep to the GPU's rule.
+        last_key = prompt.keys(self.shape)[-HASH_BYTES:]
+        reach, before = list(found), prompt.length - self.shape.block_size
+        for tier, table in self.main_group.tiers.items():
+            if tier is not GPU and table.leading(last_key):
+                for view in range(tier, len(Tier)):
+                    reach[view] = prompt.length if found[view] == before else found[view]
+        return reach[0], reach[1], reach[2], reach[3]
 
     def start_healing(self) -> Healer:
         """Start keeping routed prompts, because from now on events may have unknown parents."""
@@ -105,21 +150,27 @@ class RankIndex:
             self.healer.close()
             self.healer = None
 
-    def disbelieve(self, prompt: Prompt, cached: int, claimed: int, revision: int) -> None:
-        """Drop the blocks claimed at `revision` past `cached`, which a reply shows to be gone."""
+    def disbelieve(self, prompt: Prompt, cached: int, claimed: int, revision: int) -> bool:
+        """Drop the blocks claimed at `revision` past `cached`, which a reply shows to be gone.
+
+        Return whether the index still had any, so that no event had told of their removal.
+        """
         size = self.shape.block_size
         keys = hashes_between(prompt.keys(self.shape), cached // size, claimed // size)
         if not keys:
-            return
+            return False
         # The request has recomputed these blocks. If their event is in, one copy is real.
         stores = self._recent_stores
         restored = any(at > revision and keys.startswith(first) for at, first in stores)
         history_too_short = len(stores) == _RECENT_STORES and stores[0][0] > revision
+        was_wrong = False
         for tier, table in self.main_group.tiers.items():
-            table.cap_copies(keys, 1 if restored or (history_too_short and tier is GPU) else 0)
+            real_copies = 1 if restored or (history_too_short and tier is GPU) else 0
+            was_wrong |= bool(table.cap_copies(keys, real_copies))
         if self.healer:
             self.healer.drop_inferred(keys)
         self.revision += 1
+        return was_wrong
 
     def expire(self, now: float) -> None:
         self.predictions.expire(now)
@@ -130,6 +181,8 @@ class RankIndex:
             self.clear_tier(Tier.CPU)
 
     def open_tier(self, tier: Tier) -> None:
+        if tier not in self.main_group.tiers:
+            self._on_relayout()
         self.main_group.open(tier)
         self.groups.rebuild_names(self.main_group.tiers.values())
 
@@ -138,14 +191,22 @@ class RankIndex:
         self.groups.clear(tier)
         self.open_tier(tier)
         if tier is GPU:
+            self.clears += 1
             self.eviction_age = EvictionAge()
             self.stop_healing()
         elif tier is Tier.CPU:
             self.store_only_since = None
 
+    def clear(self) -> None:
+        """Empty every tier, and drop the predictions."""
+        for tier in list(self.main_group.tiers):
+            self.clear_tier(tier)
+        self.predictions.clear()
+
     def reset(self) -> None:
         """Forget every block, and the layout too: a new engine process may have another."""
         self.revision += 1
+        self.clears += 1
         self.main_group.close()
         self.main_group = MainGroup(self._radix_tables, self.id)
         self.groups = CacheGroups()
@@ -165,9 +226,12 @@ class RankIndex:
         self.stop_healing()
 
     def _apply_clear(self) -> None:
-        # vLLM's offload tiers outlive a reset. SGLang's do not.
-        for tier in list(self.main_group.tiers) if self.traits.clear_drops_every_tier else [GPU]:
+        # vLLM's offload tiers outlive a plain reset, but not a pause's. SGLang's outlive none.
+        is_full = self.traits.clear_drops_every_tier or self.expects_full_clear
+        for tier in list(self.main_group.tiers) if is_full else [GPU]:
             self.clear_tier(tier)
+        # The brief predictions are of requests that the engine may have yet to run.
+        self.predictions.drop_lasting()
 
     def _remove(self, event: Removed, now: float) -> str | None:
         tier = tier_of(event.medium)
@@ -185,6 +249,7 @@ class RankIndex:
                 self.main_group.remember_evicted(event.hashes)
         elif tier is Tier.CPU:
             self.store_only_since = None
+            self.main_group.forget_early(event.hashes)
         table.remove(event.hashes)
         if self.healer:
             self.healer.remove(event.hashes, tier)
@@ -196,7 +261,7 @@ class RankIndex:
         groups = self.groups
         if tier is None:
             return "unknown_medium"
-        if event.medium == _STORE_ONLY_MEDIUM and self.traits.on_stored:
+        if event.medium == _STORE_ONLY_MEDIUM and self.traits.pool:
             return None
         is_new_group = event.group != groups.main and event.group not in groups.side
         if is_new_group and (reason := self._add_group(event)):
@@ -211,6 +276,11 @@ class RankIndex:
             # Offload events lack tokens or salts, so what the GPU's events said comes first.
             if self._store_known(event, tier):
                 return None
+            lacks_salt = self.traits.has_private_salts() and not self._is_salt_known(event)
+            if lacks_salt or not event.dense:
+                if tier is Tier.CPU:
+                    self.main_group.remember_early(event.hashes)
+                return "unknown_block"
         return self._store_by_tokens(event, tier, now)
 
     def _add_group(self, event: Stored) -> str | None:
@@ -253,6 +323,11 @@ class RankIndex:
             self.main_group.tiers[tier].add(hashes, keys, 0, self.traits.counts_copies)
         return bool(known)
 
+    def _is_salt_known(self, event: Stored) -> bool:
+        """Whether an offload event names its salt, or will inherit it from its parent."""
+        inherits = event.parent is not None and event.keys is None
+        return bool(inherits or event.cache_salt or event.salt_hash)
+
     def _tokens_match(self, event: Stored, known_keys: bytes) -> bool:
         """Whether the event's tokens give the known keys. A left-out salt or image prevents it."""
         parent = self.main_group.parent(event.parent)
@@ -289,12 +364,16 @@ class RankIndex:
     ) -> None:
         self.main_group.tiers[tier].add(hashes, keys, salt_hash, self.traits.counts_copies)
         if tier is GPU:
+            self.expects_full_clear = False
             self.eviction_age.note_stored(len(keys) // HASH_BYTES, now)
             if keys:
                 self._recent_stores.append((self.revision, keys[:HASH_BYTES]))
             self.predictions.confirm(keys)
-            if self.traits.on_stored and hashes is event.hashes:
-                self.traits.on_stored(event, keys)
+            self.main_group.place_early(hashes)
+            if self.on_computed:
+                self.on_computed(keys, now)
+            if self.traits.pool and hashes is event.hashes:
+                self.traits.pool.learn(event, keys)
 
     def _adopt_orphans(self, healer: Healer, hashes: bytes, now: float) -> None:
         pending = healer.orphans.parents_among(hashes)

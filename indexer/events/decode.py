@@ -6,11 +6,15 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from indexer.events.model import Batch, Cleared, Event, Removed, Skipped, Stored
+from indexer.events.model import MAX_LOOKAHEAD, Batch, Cleared, Event, Removed, Skipped, Stored
 from indexer.kernel import RawEvent, engine_hash, split_batch
-from indexer.kernel.packed import HASH_BYTES, TOKEN_BYTES, U64_MASK
+from indexer.kernel.packed import HASH_BYTES, MAX_TOKEN, TOKEN_BYTES, U64_MASK, pack_tokens
 
 _Size = Annotated[int, Meta(ge=0, lt=2**31)]
+_Lookahead = Annotated[
+    list[Annotated[int, Meta(ge=0, le=MAX_TOKEN)]], Meta(max_length=MAX_LOOKAHEAD)
+]
+_DETAIL_LENGTH = 120
 _KNOWN_OWNERS = (None, "framework", "kvcr")
 # msgspec raises the last two, rather than its own error, for bad UTF-8 and deep nesting.
 DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -47,6 +51,7 @@ class _StoredMap(Struct, tag="BlockStored", gc=False):
     kv_cache_spec_sliding_window: _Size | None = None
     ownership: Any = None
     cache_salt: str | None = None
+    lookahead_token_ids: list[_Lookahead] | None = None
 
 
 class _RemovedMap(Struct, tag="BlockRemoved", gc=False):
@@ -105,15 +110,11 @@ def decode_json_batch(payload: bytes) -> Batch:
     try:
         parts = msgspec.json.decode(payload)
     except DECODE_ERRORS as error:
-        raise BadBatch(f"The JSON batch cannot be read: {error}.") from None
-    parts[1] = [as_msgpack(event) for event in json_parts(parts)[1]]
-    return decode_batch(bytes(as_msgpack(parts)))
-
-
-def json_parts(parts: object) -> list[Any]:
+        raise BadBatch(f"The JSON batch cannot be read as UTF-8: {error}.") from None
     if not isinstance(parts, list) or len(parts) < 2 or not isinstance(parts[1], list):
         raise BadBatch("A batch is an array: [timestamp, events, rank].")
-    return parts
+    parts[1] = [as_msgpack(event) for event in parts[1]]
+    return decode_batch(bytes(as_msgpack(parts)))
 
 
 def as_msgpack(value: object) -> Raw:
@@ -129,7 +130,7 @@ def decode_event(raw: RawEvent) -> Event:
         if isinstance(wire, _CLEARED):
             return Cleared(raw.count)
         if raw.hashes is None:
-            return Skipped("malformed", raw.count)
+            return Skipped("malformed", raw.count, "`block_hashes` must be a list of hashes")
         if getattr(wire, "ownership", None) not in _KNOWN_OWNERS:
             return Skipped("unknown_owner", raw.count)
         if isinstance(wire, _STORED):
@@ -137,8 +138,11 @@ def decode_event(raw: RawEvent) -> Event:
         return Removed(raw.hashes, wire.medium, getattr(wire, "group_idx", 0) or 0, raw.count)
     except (TypeError, ValueError, OverflowError, *DECODE_ERRORS) as error:
         # msgspec reports an unknown tag as an invalid value, and other faults in other words.
-        unknown = str(error).startswith("Invalid value")
-        return Skipped("unknown_type" if unknown else "malformed", raw.count)
+        detail = str(error)[:_DETAIL_LENGTH]
+        unknown = detail.startswith("Invalid value")
+        if detail.startswith("Expected `null`"):  # The kernel could not pack this field.
+            detail = f"Expected a list of whole numbers{detail[detail.rfind(' - at') :]}"
+        return Skipped("unknown_type" if unknown else "malformed", raw.count, detail)
 
 
 def _stored(wire: _StoredMap | _StoredArray, raw: RawEvent, hashes: bytes) -> Stored:
@@ -169,6 +173,10 @@ def _stored(wire: _StoredMap | _StoredArray, raw: RawEvent, hashes: bytes) -> St
         event.kind = wire.kv_cache_spec_kind
         event.window_tokens = wire.kv_cache_spec_sliding_window
         event.cache_salt = wire.cache_salt or event.cache_salt
+        if wire.lookahead_token_ids and event.dense and not raw.paired:
+            # Every other block's lookahead is the start of the block after it.
+            event.tokens += pack_tokens(wire.lookahead_token_ids[-1])
+            event.lookahead = len(wire.lookahead_token_ids[-1])
     return event
 
 

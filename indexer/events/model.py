@@ -1,6 +1,6 @@
 """The events that the index applies, whichever engine sent them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -14,10 +14,11 @@ class Tier(IntEnum):
 
 
 GPU = Tier.GPU  # hot paths use this alias, because an enum lookup costs as much as a call
+MAX_LOOKAHEAD = 64
 
 
 class Shape(NamedTuple):
-    """How an engine cuts a prompt. With EAGLE a block's hash also covers the next token."""
+    """How an engine cuts a prompt. With EAGLE a block's hash also covers the next tokens."""
 
     block_size: int
     lookahead: int = 0
@@ -58,9 +59,11 @@ class Cleared(Struct, tag="cleared", gc=False, omit_defaults=True):
     count: int = 1
 
 
-class Skipped(Struct, tag="skipped", gc=False):
+class Skipped(Struct, tag="skipped", gc=False, omit_defaults=True):
     reason: str
     count: int = 1
+    detail: str = ""
+    """What the decoder found wrong with it."""
 
 
 Event = Stored | Removed | Cleared | Skipped
@@ -74,7 +77,8 @@ class Batch(Struct, gc=False):
 
 class Outcome(NamedTuple):
     applied: int
-    skipped: int
+    skipped: Mapping[str, int]
+    """By reason."""
 
 
 _TIERS = {

@@ -56,6 +56,7 @@ class Follower:
         self._context = context
         self._streams = streams
         self._max_bytes = max_bytes
+        self._began_at = time.time()
         self.replay_error: str | None = None
         self.stream = self._first_stream()
         self._held: deque[_NumberedBatch] = deque()
@@ -262,6 +263,8 @@ class Follower:
     def _apply_replayed(self, stream: Stream, message: _NumberedBatch, now: float) -> None:
         stream.apply(message.batch, message.seq, now, message.fingerprint)
         stream.faults["replayed"] += 1
+        if message.batch.sent_at and message.batch.sent_at < self._began_at:
+            stream.inherited_at = now - stream.lag_seconds
         self._replayed[message.seq] = message.fingerprint
         if len(self._replayed) > _MAX_REPLAYED_FINGERPRINTS:
             del self._replayed[next(iter(self._replayed))]

@@ -11,13 +11,11 @@ from indexer.kernel.packed import hashes_in
 from indexer.keys.identity import Parent, key_event
 
 
-def as_keys(events: Sequence[Event], rank: RankIndex) -> list[Event]:
-    """Replace tokens by keys. Parents are looked up in the rank, and in earlier events."""
-    return [event for part in as_keys_in_slices(events, rank) for event in part]
-
-
 def as_keys_in_slices(events: Sequence[Event], rank: RankIndex) -> Iterator[list[Event]]:
-    """Like `as_keys`, a short step at a time. Some steps yield no events."""
+    """Replace tokens by keys, a short step at a time. Some steps yield no events.
+
+    Parents are looked up in the rank, and in earlier events.
+    """
     slices: list[list[Event]] = []
     parents: set[int | None] = set()
     for part in in_slices(events):
@@ -49,7 +47,7 @@ def as_keys_in_slices(events: Sequence[Event], rank: RankIndex) -> Iterator[list
 
 
 def lacks_known_keys(events: Sequence[Event], rank: RankIndex) -> bool:
-    """Whether `as_keys` left blocks without keys, for want of a parent that this rank has."""
+    """Whether blocks were left without keys, for want of a parent that this rank has."""
     return any(
         isinstance(event, Stored)
         and event.keys is None

@@ -1,4 +1,4 @@
-"""One rank's index as bytes, in the format of docs/cache-index.md. Every release must read it."""
+"""One rank's index as bytes, as in docs/stored-formats.md. Every release must read it."""
 
 import struct
 import time
@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from indexer.blocks.groups import MAX_GROUPS, SideGroup
 from indexer.blocks.rank import RankIndex
 from indexer.events.decode import DECODE_ERRORS
-from indexer.events.model import Shape, Tier
+from indexer.events.model import MAX_LOOKAHEAD, Shape, Tier
 from indexer.ingest.stream import Stream
 from indexer.kernel import RECORD_BYTES, BlockTable, xxh3
 
@@ -49,7 +49,7 @@ class Header(Struct):
     """The caller's bookmark, and a 0."""
     engine_started_at: float | None
     block_size: _Size | None
-    lookahead: Annotated[int, Meta(ge=0, le=1)]
+    lookahead: Annotated[int, Meta(ge=0, le=MAX_LOOKAHEAD)]
     main_group: int | None = msgspec.field(name="spine_group")
     side_groups: Annotated[list[_Group], Meta(max_length=MAX_GROUPS)]
     tables: list[_Table]
@@ -98,7 +98,7 @@ def _frames(header: Header, pieces: list[bytes]) -> Iterator[bytes]:
         yield _FRAME.pack(len(payload), checksum) + payload
 
 
-class Reader:
+class SnapshotReader:
     """Checks a snapshot piece by piece. Nothing is loaded until all of it has proved whole."""
 
     def __init__(self) -> None:
@@ -198,6 +198,7 @@ class Snapshot:
         stream.last_seq = stream.last_live_seq = header.last_seq
         stream.fingerprint = header.fingerprint
         stream.epoch = header.epoch
+        stream.inherited_at = now
         if header.store_only_seconds is not None:
             rank.store_only_since = now - header.store_only_seconds
         rank.traits.clear_drops_every_tier |= header.clear_drops_every_tier

@@ -1,6 +1,7 @@
 """One rank's place in its engine's numbered batches, and what follows when that place is lost."""
 
 import asyncio
+import math
 import time
 from collections import Counter, deque
 
@@ -9,7 +10,7 @@ from indexer.blocks.rank import EngineTraits, RankIndex
 from indexer.events.model import Batch, Outcome, Skipped
 from indexer.events.slices import in_slices
 
-REPEAT = Outcome(0, 0)
+REPEAT = Outcome(0, {})
 UNREADABLE = Batch([Skipped("malformed_batch")])
 """Stands for a numbered batch that could not be decoded."""
 _PAST_EPOCHS = 4
@@ -32,6 +33,8 @@ class Stream:
         self.faults: Counter[str] = Counter()
         self.lost: tuple[float, str] | None = None
         self.restarted_at = -1.0
+        self.inherited_at = -math.inf
+        """The latest time at which the engine was at work before this process followed it."""
         # Each past epoch is kept with the number that it had reached, and when it ended.
         self._past_epochs: deque[tuple[str, int, float]] = deque(maxlen=_PAST_EPOCHS)
         self._turn = asyncio.Lock()
@@ -78,12 +81,6 @@ class Stream:
         self.faults["repeat"] += 1
         return REPEAT
 
-    def push(self, batch: Batch, seq: int | None, epoch: str | None, now: float) -> Outcome:
-        """Apply a batch that has just been pushed, unless it is a repeat."""
-        if self.has_applied(seq, epoch, now):
-            return self.note_repeat()
-        return self.apply_pushed(batch, seq, epoch, now)
-
     def apply_pushed(self, batch: Batch, seq: int | None, epoch: str | None, now: float) -> Outcome:
         """Apply a batch that was accepted at some earlier time. Any other epoch is a restart."""
         if epoch is not None and epoch != self.epoch:
@@ -97,22 +94,22 @@ class Stream:
         return self.apply(batch, seq, now)
 
     async def push_in_slices(self, batch: Batch, seq: int | None, epoch: str | None) -> Outcome:
-        """Like `push`, but the event loop runs between slices. Batches take turns, in order."""
+        """Apply a pushed batch unless it is a repeat. Batches take turns, in order."""
         async with self._turn:
             if self.has_applied(seq, epoch, time.monotonic()):
                 return self.note_repeat()
             return await self.apply_in_slices(batch, seq, epoch)
 
     async def apply_in_slices(self, batch: Batch, seq: int | None, epoch: str | None) -> Outcome:
-        """Like `apply_pushed`. The caller must let only one batch in at a time."""
+        """Like `apply_pushed`, but the loop runs between slices. Let in one batch at a time."""
         if not self._is_open():
-            return Outcome(0, 0)
+            return Outcome(0, {})
         slices = in_slices(batch.events)
         first = Batch(next(slices), batch.rank, batch.sent_at)
         outcome = self.apply_pushed(first, seq, epoch, time.monotonic())
         if outcome is REPEAT:
             return outcome
-        applied, skipped = outcome
+        applied, skipped = outcome.applied, Counter(outcome.skipped)
         restarts = self.faults["restart"]
         cancelled = None
         self._is_whole.clear()
@@ -126,7 +123,7 @@ class Stream:
                     break
                 outcome = self._index.apply(self.rank, events, time.monotonic())
                 applied += outcome.applied
-                skipped += outcome.skipped
+                skipped.update(outcome.skipped)
         finally:
             self._is_whole.set()
         if cancelled:

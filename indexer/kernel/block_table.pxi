@@ -168,8 +168,32 @@ cdef class BlockTable:
                 values.append(&value, 8)
         return found.take(), values.take(), missing.take()
 
+    def leading(self, bytes keys not None):
+        """How many of the first keys this very table holds. A walk counts several tiers as one."""
+        cdef Py_ssize_t at, count = count_of(keys, 8)
+        cdef uint32_t holders = 0
+        cdef Slot *node
+        cdef Scan scan
+        cdef Spot spot
+        if self.radix is None or self.closed:
+            return 0
+        scan_start(&scan, &self.radix.nodes, data_of(keys), count, False)
+        for at in range(count):
+            node = scan_find(&scan, at, &spot)
+            if node == NULL:
+                return at
+            if node.count != holders:
+                holders = node.count
+                if not has_holder(self.radix.sets.get(holders), self.table_id):
+                    return at
+        return count
+
     def cap_copies(self, bytes values not None, uint32_t most):
-        """Leave at most so many copies of the blocks with these values. Scans the table."""
+        """Leave at most so many copies of the blocks with these values. Scans the table.
+
+        Return whether any block had more.
+        """
+        cdef bint had_more = False
         cdef BlockTable wanted = BlockTable()
         cdef Buffer doomed = Buffer()
         cdef uint64_t cursor = 0, id
@@ -179,7 +203,7 @@ cdef class BlockTable:
         cdef Slot *slot = table_next(&self.table, &cursor)
         while slot != NULL:
             if slot.count > most and wanted.find(slot.value) != NULL:
-                id = slot.id
+                id, had_more = slot.id, True
                 if most:
                     slot.count = most
                 else:
@@ -187,6 +211,7 @@ cdef class BlockTable:
             slot = table_next(&self.table, &cursor)
         for at in range(doomed.size // 8):
             self.take(doomed.data + 8 * at, 1, MAX_COPIES)
+        return had_more
 
     def report_names_to(self, BlockTable names not None):
         """Keep `names` filled with key -> engine hash for every block here, from now on."""

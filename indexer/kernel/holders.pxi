@@ -18,6 +18,14 @@ cdef struct Move:
     uint32_t target
 
 
+cdef inline bint has_holder(HolderSet *holders, uint32_t table_id) noexcept:
+    cdef uint32_t at
+    for at in range(holders.size):
+        if holders.holders[at].table_id == table_id:
+            return True
+    return False
+
+
 @cython.final
 @cython.no_gc_clear
 cdef class HolderSets:

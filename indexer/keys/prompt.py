@@ -88,7 +88,7 @@ class Prompt:
         step = shape.block_size * TOKEN_BYTES
         pieces = []
         parent = None
-        for first, stop, suffix in self._media_runs(shape.block_size):
+        for first, stop, suffix in self._media_runs(*shape):
             # One table of a million blocks would take several times as long as these small ones.
             for start in range(first, stop, _MEDIA_BLOCKS_AT_ONCE):
                 count = min(_MEDIA_BLOCKS_AT_ONCE, stop - start)
@@ -99,14 +99,14 @@ class Prompt:
                     parent = hashes_in(keys)[-1]
         return b"".join(pieces)
 
-    def _media_runs(self, block_size: int) -> Iterator[tuple[int, int, bytes]]:
+    def _media_runs(self, block_size: int, lookahead: int) -> Iterator[tuple[int, int, bytes]]:
         """Yield each run of blocks that hold the same media, with those media's packed hashes."""
         changes: defaultdict[int, Counter[int]] = defaultdict(Counter)
         if self.salt.as_media is not None:
             changes[0][self.salt.as_media] += 1
             changes[1][self.salt.as_media] -= 1
         for item in self.media:
-            first = max(0, item.offset) // block_size
+            first = max(0, item.offset - lookahead) // block_size
             stop = -(-min(item.offset + item.length, self.length) // block_size)
             if first < stop:
                 digest = media_hash(item.id, self.lora_name)

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import math
-import re
 from collections.abc import Sequence
 from typing import Annotated, Literal, NamedTuple, Self
 
@@ -14,11 +13,9 @@ _GROUPED_DOMAIN = b"vllm-ascend-grouped-block-hash-v1\0"
 _Few = Annotated[int, Field(ge=1, le=256)]
 
 
-def grouped_hash(hashes: Sequence[bytes | str]) -> bytes:
+def grouped_hash(hashes: Sequence[bytes]) -> bytes:
     digest = hashlib.sha256(_GROUPED_DOMAIN + len(hashes).to_bytes(4, "big"))
     for item in hashes:
-        if isinstance(item, str):
-            item = bytes.fromhex(item) if re.fullmatch("[0-9a-fA-F]{64}", item) else item.encode()
         digest.update(len(item).to_bytes(4, "big") + item)
     return digest.digest()
 

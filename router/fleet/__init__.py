@@ -1,1 +1,1 @@
-"""Workers: what they are, how they are found, and how they are watched."""
+"""Workers and models, with their health and load."""

@@ -18,7 +18,7 @@ def peers_of(fleet: Fleet, worker: Worker) -> list[Worker]:
         for other in fleet.model(worker.model).workers
         if other is not worker
         and (other.role == "prefill") == prefills
-        and other.state not in ("draining", "sleeping")
+        and other.state not in ("draining", "sleeping", "paused")
     ]
 
 

@@ -1,15 +1,14 @@
 """The workers there are, and the models that they serve."""
 
-from collections import Counter
 from collections.abc import Callable
 
-from indexer.blocks.index import Index
-from router.core.errors import NotFound, RouterError, Unavailable, quoted
+from indexer import Index
+from router.errors import NotFound, RouterError, Unavailable, quoted
+from router.fleet.load.traffic import Traffic
 from router.fleet.model import Model
 from router.fleet.model_lists import ModelLists
 from router.fleet.spec import WorkerSpec
 from router.fleet.worker import Target, Worker
-from router.load.traffic import Traffic
 
 
 class Fleet:
@@ -88,9 +87,13 @@ class Fleet:
             self._reachable[model.name] = [*model.servers, *model.prefillers, *targets]
         return self._reachable[model.name]
 
+    def base_models(self) -> list[Model]:
+        names = dict.fromkeys(worker.model for worker in self.workers.values())
+        return [self.model(name) for name in names if name]
+
     def sole_model(self) -> Model | None:
-        bases = Counter(worker.model for worker in self.workers.values() if worker.model)
-        return self.model(next(iter(bases))) if len(bases) == 1 else None
+        models = self.base_models()
+        return models[0] if len(models) == 1 else None
 
     def _refresh(self) -> None:
         if self._layout == self.index.layout:

@@ -40,12 +40,17 @@ class Health:
         self.key_refused = False
         self.request_refused = False
         self.is_stalled = False
+        self.is_paused = False
+        self.is_resuming = False
+        """Whether its pause has ended, and it only waits for its peers' to end too."""
         self.progress = Progress()
         self.ejections = 0
         self.successes = 0
         self.failures_in_row = 0
         self.strikes = 0
         self.last_strike = ""
+        self.last_error: tuple[str, float] | None = None
+        """How it last failed or refused a request, and when."""
         self.avoided_until = 0.0
         """Until then it is chosen only if no other worker can serve."""
         self._last_check = Check.PASSED
@@ -56,6 +61,11 @@ class Health:
     @property
     def passed_last_check(self) -> bool:
         return not self._failed_checks
+
+    @property
+    def answers(self) -> bool:
+        """Whether its last check got an answer, though that may have been an error."""
+        return self._last_check in (Check.PASSED, Check.FAILED)
 
     @property
     def is_suspect(self) -> bool:
@@ -106,6 +116,12 @@ class Health:
         """Whether only a request of the router's own can show that the worker works."""
         is_quiet = self.progress.quiet_seconds(now) >= _QUIET_SHARE_BEFORE_TRIAL * stall_seconds
         return self.passed_last_check and (is_quiet or (self.up and self.is_suspect))
+
+    def note_paused(self, is_paused: bool) -> None:
+        self.is_resuming = False
+        if is_paused != self.is_paused:
+            self.is_paused = is_paused
+            self._on_change()
 
     def trial_passed(self) -> None:
         self.progress.outputs += 1

@@ -1,8 +1,10 @@
 """The workers that serve one name, laid out for a decision."""
 
-from indexer.blocks.index import Index, Matcher
+from indexer import Index, Matcher
+from router.fleet.load.traffic import Traffic
 from router.fleet.worker import Worker
-from router.load.traffic import Traffic
+
+_RESTING_STATES = ("paused", "sleeping", "warming")
 
 
 class Model:
@@ -30,9 +32,19 @@ class Model:
             for target in self.targets
             if target.worker.state == "warming" and target.worker.role != "prefill"
         ]
+        self.resting = [t for t in self.targets if t.worker.state in _RESTING_STATES]
+        """Those that will serve again without a restart, and so are worth waiting for."""
+        self.sources = [target for target in self.targets if target.worker.peer_group]
+        """Those that peers may pull from, which includes the draining ones."""
         self.lacks_urls = not all(worker.spec.url for worker in workers)
         self.has_pairs = any(worker.needs_prefiller for worker in workers)
         self.split_apis = {api for worker in workers for api in worker.engine.split_apis}
-        self.pools = list({worker.pool for worker in workers if worker.pool})
+        self.base_needs_slot = any(
+            w.engine.base_takes_slot and 0 < w.adapter_slots <= len(w.adapters) for w in workers
+        )
+        """Whether adapters can keep a request for the base model waiting."""
         for target in self.targets:
+            target.load.adapters.count = target.worker.adapter_slots
+            target.load.adapters.includes_base = target.worker.engine.base_takes_slot
+            target.load.context_tokens = target.worker.max_model_len or 2**62
             target.load.capacity_tokens = target.worker.capacity_tokens or 2**62

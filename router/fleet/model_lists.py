@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from router.fleet.client import CallFailed
-from router.fleet.probe import list_models
+from router.engines.client import CallFailed
+from router.engines.probe import list_models
 from router.fleet.worker import Worker
 
 _SHORTEST_PAUSE_SECONDS = 0.25

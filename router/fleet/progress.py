@@ -1,6 +1,7 @@
 """Whether a worker that has work is getting on with it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 Abandon = Callable[[str], None]
@@ -14,32 +15,21 @@ class RequestKind(NamedTuple):
     streams: bool = False
 
 
+@dataclass(slots=True, eq=False)
 class Progress:
     """Owns one worker's open requests, and how long it has owed output without giving any."""
 
-    __slots__ = (
-        "_oldest",
-        "_seen",
-        "counters",
-        "is_owed",
-        "kind",
-        "open",
-        "outputs",
-        "quiet_since",
-    )
-
-    def __init__(self) -> None:
-        self.open: dict[object, Abandon] = {}
-        self.outputs = 0
-        """Counts the chunks of its replies. Only a change matters."""
-        self.counters: float | None = None
-        """The sum of the engine's own figures that move with every step, if it has any."""
-        self.is_owed = False
-        """True where a client gave up waiting, and nothing has come from the worker since."""
-        self.kind = RequestKind()
-        self.quiet_since: float | None = None
-        self._seen = 0
-        self._oldest: Abandon | None = None
+    open: dict[object, Abandon] = field(default_factory=dict)
+    outputs: int = 0
+    """Counts the chunks of its replies. Only a change matters."""
+    counters: float | None = None
+    """The sum of the engine's own figures that move with every step, if it has any."""
+    is_owed: bool = False
+    """True where a client gave up waiting, and nothing has come from the worker since."""
+    kind: RequestKind = field(default_factory=RequestKind)
+    quiet_since: float | None = None
+    _seen: int = 0
+    _oldest: Abandon | None = None
 
     def note_counters(self, counters: float | None) -> None:
         self.outputs += None not in (counters, self.counters) and counters != self.counters

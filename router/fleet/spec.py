@@ -1,18 +1,15 @@
 """What an operator says about a worker. Whatever is left out is probed."""
 
-import math
 import re
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from indexer.ingest.follower import Source
-from indexer.pools.layout import PoolLayout
-
-_TCP = re.compile(r"tcp://(\[[0-9a-fA-F:.]+\]|[A-Za-z0-9._*-]+|::):(\d{1,5})")
-WILDCARD_HOSTS = frozenset(["*", "0.0.0.0", "::", "[::]", ""])
-_MAX_KEYS_PER_CHUNK = 16_384
+from indexer import PoolLayout, Source
+from router.engines.addresses import TCP_ENDPOINT, WILDCARD_HOSTS, with_host
+from router.engines.known import EngineName
+from router.engines.profile import Role
 
 
 def _check_name(name: str) -> str:
@@ -23,7 +20,7 @@ def _check_name(name: str) -> str:
 
 def _check_endpoint(endpoint: str) -> str:
     address = endpoint.removeprefix("bind:")
-    found = _TCP.fullmatch(address)
+    found = TCP_ENDPOINT.fullmatch(address)
     if not (0 < int(found[2]) < 65536 if found else re.fullmatch(r"ipc://[ -~]{1,100}", address)):
         raise ValueError(f"{endpoint!r} is no ZeroMQ endpoint; write tcp://HOST:PORT or ipc://PATH")
     return endpoint
@@ -44,15 +41,23 @@ def normal_url(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
 
 
-def bracketed(host: str) -> str:
-    return f"[{host}]" if ":" in host else host
-
-
 Name = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_check_name)]
 Endpoint = Annotated[str, AfterValidator(_check_endpoint)]
 Endpoints = Endpoint | Annotated[list[Endpoint | None], Field(max_length=4096)] | None
-EngineName = Literal["vllm", "sglang", "llama.cpp", "other"]
-Role = Literal["both", "prefill", "decode"]
+
+
+class PeerSpec(BaseModel):
+    """How other workers pull KV from this one."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+    group: Name = Field(description="Names the weights. Workers pull only within one group.")
+    port: int = Field(5710, ge=1, le=65535, description="Of its `p2p` tier, for rank 0.")
+    host: str | None = Field(
+        None,
+        pattern=r"^[A-Za-z0-9._:-]{1,253}$",
+        description="Exactly as its `p2p` tier binds it. Default: the URL's host.",
+    )
 
 
 class WorkerFields(BaseModel):
@@ -86,6 +91,7 @@ class WorkerFields(BaseModel):
     )
     routing_group: Name = Field("default", description="Read only by the Dynamo routes.")
     pool: PoolLayout | None = None
+    peer: PeerSpec | None = None
 
     @field_validator("role", mode="before")
     @classmethod
@@ -103,6 +109,8 @@ class WorkerSpec(WorkerFields):
     def _check_whole(self) -> Self:
         if not self.url and not (self.id and self.model):
             raise ValueError("a worker needs a `url`, or else both `id` and `model`")
+        if self.peer and not (self.url or self.peer.host):
+            raise ValueError("without a `url`, its `peer` needs a `host`")
         events, replay = by_rank(self.events), by_rank(self.replay)
         if any(endpoint.startswith("bind:") for endpoint in replay.values()):
             raise ValueError(
@@ -111,14 +119,8 @@ class WorkerSpec(WorkerFields):
         if (events or not self.url) and not replay.keys() <= events.keys():
             raise ValueError("each `replay` endpoint needs an `events` endpoint of the same rank")
         for endpoint in [*events.values(), *replay.values()] if not self.url else ():
-            if (found := _TCP.fullmatch(endpoint)) and found[1] in WILDCARD_HOSTS:
+            if (found := TCP_ENDPOINT.fullmatch(endpoint)) and found[1] in WILDCARD_HOSTS:
                 raise ValueError(f"{endpoint} names no host; give one, or start it with `bind:`")
-        for group in self.pool.groups if self.pool else ():
-            if (
-                self.pool
-                and math.prod(map(len, self.pool.shard_ranges(group))) > _MAX_KEYS_PER_CHUNK
-            ):
-                raise ValueError(f"the pool would need over {_MAX_KEYS_PER_CHUNK} keys a chunk")
         return self
 
     @property
@@ -145,14 +147,3 @@ class WorkerSpec(WorkerFields):
 def by_rank(endpoints: str | list[str | None] | None) -> dict[int, str]:
     listed = [endpoints] if isinstance(endpoints, str) else endpoints or []
     return {rank: endpoint for rank, endpoint in enumerate(listed) if endpoint}
-
-
-def with_host(endpoint: str, host: str, *, also_loopback: bool = False) -> str:
-    """An engine names its sockets as it sees them, which is not where we reach them."""
-    found = _TCP.fullmatch(endpoint)
-    if not found or not host:
-        return endpoint
-    is_loopback = found[1] in ("localhost", "[::1]") or found[1].startswith("127.")
-    if found[1] in WILDCARD_HOSTS or (also_loopback and is_loopback):
-        return f"tcp://{bracketed(host)}:{found[2]}"
-    return endpoint

@@ -6,26 +6,25 @@ from dataclasses import dataclass
 from typing import Literal
 from urllib.parse import quote
 
-from indexer.blocks.index import Index
-from indexer.blocks.rank import EngineTraits
-from indexer.ingest.follower import Follower
-from indexer.ingest.stream import Stream, WorkerStreams
-from indexer.pools.master import PoolMaster
+from indexer import EngineTraits, Follower, Index, Stream, WorkerStreams
+from router.engines.client import WorkerClient
+from router.engines.gauges import Gauges
+from router.engines.known import ENGINES, UNIDENTIFIED
+from router.engines.profile import BOOTSTRAP_PORT, EngineProfile, Facts, Role
 from router.fleet.accuracy import Accuracy, Silence
-from router.fleet.client import WorkerClient
-from router.fleet.engines import ENGINES, SGLANG, UNIDENTIFIED, EngineProfile
-from router.fleet.gauges import Gauges
 from router.fleet.health import Health
-from router.fleet.probe import BOOTSTRAP_PORT, Facts
-from router.fleet.spec import Role, WorkerSpec
-from router.load.load import Load
-from router.load.speed import Speed
+from router.fleet.load.load import Load
+from router.fleet.load.speed import Speed
+from router.fleet.peering import Peering
+from router.fleet.salt_proof import SaltProof
+from router.fleet.spec import WorkerSpec
+from router.fleet.speculation import Speculation
 
-State = Literal["starting", "warming", "ready", "draining", "sleeping", "unhealthy"]
+State = Literal["starting", "warming", "ready", "draining", "paused", "sleeping", "unhealthy"]
 RANK_HEADER = "x-data-parallel-rank"
 IDENTITY_FIELDS = {"url", "model", "report_mode", "pool"}
 _HEADER_SAFE = "".join(map(chr, range(0x20, 0x7F))).replace("%", "")
-_LAYOUT_INPUTS = frozenset(["spec", "facts", "gauges", "followers", "pool", "warming"])
+_LAYOUT_INPUTS = frozenset(["spec", "facts", "gauges", "followers", "warming", "salt_proof"])
 
 
 def header_text(text: str) -> bytes:
@@ -80,6 +79,8 @@ class Worker:
 
     _layout: tuple[object, ...] | None = None
     """All that the fleet's `Model`s were built from, or None until the worker is whole."""
+    peer_group: str | None
+    """The group within which it serves and pulls KV, if it has one and its engine can."""
 
     def __init__(self, spec: WorkerSpec, created: str, index: Index, max_ranks: int) -> None:
         self.spec = spec
@@ -87,23 +88,27 @@ class Worker:
         self.header_id = header_text(self.id)
         self.identity = identity_of(spec, created)
         self.facts: Facts | None = None
+        self.salt_proof: SaltProof | None = None
         self.gauges = Gauges()
         self.health = Health(self._note_change)
         self.accuracy = Accuracy()
+        self.speculation = Speculation()
         self.speed = Speed()
+        self.peering = Peering()
         traits = EngineTraits(counts_copies=spec.report_mode != "full")
         self.streams = WorkerStreams(index, traits, max_ranks)
         self.log_positions: Counter[int] = Counter()
         """By rank, the stamp of the last batch applied from the replicas' log of pushes."""
         self.followers: list[Follower] = []
         self.client: WorkerClient | None = None
-        self.pool: PoolMaster | None = None
         self.numbering = RankNumbering()
         self.unfollowed_ranks: set[int] = set()
         """The ranks whose event socket has gone from the settings or the engine's own list."""
         self.wants_probe = False
         self.warming = False
         self.removed = False
+        self.is_unready = False
+        """Whether it drains only because its Pod fails its readiness probe, which nobody chose."""
         self.notices: dict[str, str] = {}
         """Problems that other parts have found, by code. Whoever sets one clears it."""
         self._targets: dict[int, Target] = {}
@@ -123,21 +128,29 @@ class Worker:
             return "ready"
         if not self.health.up:
             return "unhealthy" if self.health.error else "starting"
-        return "sleeping" if self.gauges.asleep else "warming" if self.warming else "ready"
+        if self.gauges.asleep:
+            return "sleeping"
+        return "paused" if self.health.is_paused else "warming" if self.warming else "ready"
 
     @property
     def engine(self) -> EngineProfile:
         if self.spec.engine:
             return ENGINES[self.spec.engine]
-        return self.facts.engine if self.facts else UNIDENTIFIED
+        return (self.facts and self.facts.engine) or UNIDENTIFIED
 
     @property
     def serves_low_priority_first(self) -> bool:
-        return self.engine is not SGLANG or bool(self.facts and self.facts.low_priority_first)
+        return self.engine.low_priority_first or bool(self.facts and self.facts.low_priority_first)
 
     def honours_salt(self, api: str) -> bool:
-        """An unnamed engine that only sends events gets its requests, and salts, from callers."""
-        return api in self.engine.salted_apis or not (self.spec.url or self.spec.engine)
+        if self.spec.url:
+            return self.salt_proof is not None and self.salt_proof.why_not(api) is None
+        # A worker that only sends events cannot be tried. Callers bring it requests and salts.
+        return api in self.engine.salted_since or not self.spec.engine
+
+    @property
+    def awaits_salt_proof(self) -> bool:
+        return self.salt_proof is None and self.client is not None and self.state == "ready"
 
     @property
     def role(self) -> Role:
@@ -147,6 +160,15 @@ class Worker:
     def needs_prefiller(self) -> bool:
         """Whether it can serve a request only together with a prefill worker."""
         return self.role == "decode" and not self.engine.decodes_alone
+
+    @property
+    def can_serve_pulls(self) -> bool:
+        """A pull from a stopped engine stalls, so the first doubt counts. A drain does not."""
+        if self.spec.url and not (self.health.up and self.health.passed_last_check):
+            return False
+        is_stepping = not (self.gauges.asleep or self.health.is_paused or self.health.is_stalled)
+        # A process that has ended shows in its event sockets at once, long before a check.
+        return is_stepping and all(follower.subscriber.connected for follower in self.followers)
 
     @property
     def bootstrap_port(self) -> int:
@@ -168,6 +190,13 @@ class Worker:
     @property
     def adapters(self) -> list[str]:
         return self.facts.adapters if self.facts else []
+
+    @property
+    def adapter_slots(self) -> int:
+        """How many adapters it runs at once, or 0 if it has none or that is not known."""
+        if not (self.facts and self.facts.adapters):
+            return 0
+        return self.gauges.adapter_slots or self.facts.adapter_slots or self.engine.adapter_slots
 
     @property
     def adapter_names(self) -> dict[str, str]:
@@ -219,14 +248,28 @@ class Worker:
                 ranks.remove(0)  # The server is some other rank of a larger group.
         return [self.target(rank) for rank in sorted(ranks)]
 
+    def note_hit(self, predicted: int, actual: int, block_size: int) -> None:
+        """A reply has counted the cached tokens of a prompt that events had confirmed."""
+        may_lose_block = self.engine.speculation_loses_block_before
+        if may_lose_block and self.speculation.note_reply(predicted, actual, block_size):
+            self._note_change()
+
     def _note_change(self) -> None:
         """Have the fleet build its models again, if this worker's part in them has changed."""
+        peer = self.spec.peer
+        self.peer_group = peer.group if peer and self.engine.pull_apis else None
         traits = self.streams.traits
         probed = self.facts.block_size if self.facts else None
         traits.block_size = self.spec.block_size or self.gauges.block_size or probed
         sources = [follower.source for follower in self.followers]
-        sizes = (self.capacity_tokens, traits.block_size)
-        layout = (self.state, self.spec, self.facts, self.pool, sources, sizes)
+        fixed_in = self.engine.speculation_loses_block_before
+        is_fixed = not fixed_in or (self.facts and self.facts.build.is_at_least(fixed_in))
+        self.speculation.is_suspected = self.gauges.speculates and not is_fixed
+        traits.recomputes_last_block = self.speculation.loses_last_block
+        traits.is_paused = self.health.is_paused and self.engine.announces_only_in_a_step
+        sizes = (self.capacity_tokens, traits.block_size, self.adapter_slots)
+        hit_rule = (traits.recomputes_last_block, traits.is_paused)
+        layout = (self.state, self.spec, self.facts, sources, sizes, hit_rule, self.salt_proof)
         if layout != self._layout:
             self._layout = layout
             self.streams.index.note_relayout()

@@ -9,20 +9,20 @@ from dataclasses import dataclass, field
 
 import zmq.asyncio
 
-from indexer.events.model import Tier
-from indexer.ingest.follower import Follower
-from indexer.ingest.stream import TooManyRanks
-from indexer.ingest.subscriber import BadEndpoint
-from router.config.options import RouterOptions
-from router.core.limits import OwnLimits
-from router.core.tasks import repeat
-from router.fleet.client import CallFailed, WorkerClient
+from indexer import BadEndpoint, Follower, TooManyRanks
+from router.engines.client import CallFailed, WorkerClient
+from router.engines.gauges import Gauges, read_gauges
+from router.engines.probe import probe
 from router.fleet.fleet import Fleet
-from router.fleet.gauges import Gauges, read_gauges
-from router.fleet.probe import probe
+from router.fleet.readings import note_reading
 from router.fleet.worker import Worker
+from router.limits import OwnLimits
 from router.membership.checkup import CheckResult, Checkup
 from router.membership.rank_check import RankCheck
+from router.membership.salt_check import SaltCheck
+from router.options import RouterOptions
+from router.requests.tenants.directory import TenantDirectory
+from router.tasks import repeat
 
 log = logging.getLogger(__name__)
 _CHECKS_PER_PROBE = 5  # Probes are repeated because adapters come and go.
@@ -40,6 +40,7 @@ class MonitorDependencies:
     on_join: Callable[[Worker], None]
     """Called as a worker comes up, before it takes traffic."""
     on_down: Callable[[Worker], None]
+    tenants: TenantDirectory = field(default_factory=TenantDirectory)
     limits: OwnLimits = field(default_factory=OwnLimits)
     fallbacks: Counter[str] = field(default_factory=Counter)
 
@@ -62,6 +63,7 @@ class WorkerMonitor:
             dependencies.options.stall_seconds,
         )
         self._rank_check = RankCheck(worker)
+        self._salt_check = SaltCheck(worker)
         self._task = asyncio.create_task(self._run())
 
     def close(self) -> None:
@@ -72,9 +74,10 @@ class WorkerMonitor:
             follower.close()
         self.worker.followers = []
         self._rank_check.close()
+        self._salt_check.close()
         self._checkup.close()
         if self.worker.client and self.worker.health.progress.open:
-            self._task = asyncio.create_task(self._see_out(self.worker.client))
+            self._task = asyncio.create_task(self._monitor_until_drained(self.worker.client))
 
     def spec_changed(self) -> None:
         self._checks_since_probe = _CHECKS_PER_PROBE
@@ -88,7 +91,7 @@ class WorkerMonitor:
             self.restored.set()
         await repeat(self._check, self._interval)
 
-    async def _see_out(self, client: WorkerClient) -> None:
+    async def _monitor_until_drained(self, client: WorkerClient) -> None:
         """A removed worker may finish its requests, but must not freeze with them unnoticed."""
         while self.worker.health.progress.open:
             finding = await self._checkup.examine(client, is_thorough=False)
@@ -121,14 +124,19 @@ class WorkerMonitor:
 
     async def _check_engine(self, client: WorkerClient) -> None:
         health = self.worker.health
+        asked_at = time.monotonic()
         finding = await self._examine(client)
         if finding.metrics is not None:
-            self._note_gauges(read_gauges(finding.metrics.decode(errors="replace")))
+            self._note_gauges(read_gauges(finding.metrics.decode(errors="replace")), asked_at)
         if not finding.error:
             await self._rank_check.review(client, is_joining=not health.up)
+            if self._dependencies.tenants.has_isolated:
+                await self._salt_check.review(client, is_joining=not health.up)
         was_up = health.up
         self._checkup.judge(client, finding, time.monotonic())
         if not health.up:
+            if finding.error:
+                self._salt_check.forget()
             self._dependencies.on_down(self.worker)
         elif not was_up:
             self._dependencies.on_join(self.worker)
@@ -158,13 +166,14 @@ class WorkerMonitor:
         self._checks_since_probe = 0
         self.worker.wants_probe = False
         try:
-            self.worker.facts = await probe(client, self.worker.spec)
+            spec = self.worker.spec
+            self.worker.facts = await probe(client, spec.host, spec.model, spec.engine)
         except CallFailed as error:
             return error
         self._follow()
         return None
 
-    def _note_gauges(self, gauges: Gauges) -> None:
+    def _note_gauges(self, gauges: Gauges, asked_at: float) -> None:
         worker, now = self.worker, time.monotonic()
         before, worker.gauges = worker.gauges, gauges
         started = (before.started_at, gauges.started_at)
@@ -174,22 +183,12 @@ class WorkerMonitor:
         # SGLang's decoder counts the hits of its prefill workers.
         has_own_hits = not worker.needs_prefiller
         if has_own_hits and gauges.hit_tokens is not None and gauges.queried_tokens is not None:
-            worker.accuracy.note_counters(gauges.hit_tokens, gauges.queried_tokens)
-        targets = worker.targets
-        for target in targets:
-            if gauges.asleep and not before.asleep:
-                target.index.clear_tier(Tier.GPU)
-                target.index.predictions.clear()
-            ranks = (
-                gauges.running.keys() | gauges.waiting.keys()
-                if len(targets) == 1
-                else [target.rank]
-            )
-            target.load.note_gauges(
-                sum(gauges.running.get(rank, 0) for rank in ranks),
-                sum(gauges.waiting.get(rank, 0) for rank in ranks),
-                now,
-            )
+            has_queue = any(gauges.waiting.values())
+            hits, queries = int(gauges.hit_tokens), int(gauges.queried_tokens)
+            worker.accuracy.note_counters(hits, queries, has_queue)
+        for target in worker.targets if gauges.asleep and not before.asleep else ():
+            target.index.clear()
+        note_reading(self._dependencies.fleet, worker, before, asked_at)
 
     def _note_new_process(self, now: float) -> None:
         """Reset the ranks whose sequence numbers have not yet shown the engine's restart."""

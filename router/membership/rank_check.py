@@ -9,7 +9,8 @@ import asyncio
 import logging
 import time
 
-from router.fleet.client import CallFailed, WorkerClient
+from router.engines.apis import COMPLETIONS
+from router.engines.client import CallFailed, WorkerClient
 from router.fleet.worker import RANK_HEADER, Worker
 
 log = logging.getLogger(__name__)
@@ -75,9 +76,9 @@ class RankCheck:
         self._next_at = time.monotonic() + _PAUSE_SECONDS
 
     async def _accepts(self, client: WorkerClient, headers: dict[str, str]) -> bool:
-        body = {"model": self._worker.model, "prompt": "Hi", "max_tokens": 1}
+        body = COMPLETIONS.one_token_request(self._worker.model, "Hi")
         try:
-            await client.call("/v1/completions", body, _TRIAL_SECONDS, **headers)
+            await client.call(COMPLETIONS.path, body, _TRIAL_SECONDS, **headers)
         except CallFailed as error:
             if error.status is None or error.status == 429 or error.status >= 500:
                 raise

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from router.core.errors import BadInput, Duplicate, explained, quoted
+from router.errors import BadInput, Duplicate, explained, quoted
 from router.fleet.spec import WorkerSpec
 from router.fleet.worker import IDENTITY_FIELDS, Worker, identity_of
 from router.membership.discovery import Found
+from router.membership.peer_records import registered_fields, worker_of, write_with_peer
 from router.membership.supervisor import Supervisor
 from router.state.records import Change, Records, microseconds
 
@@ -28,6 +29,18 @@ class _Listed(NamedTuple):
 
 def _fields_of(spec: WorkerSpec) -> Fields:
     return spec.model_dump(mode="json", exclude_defaults=True)
+
+
+def _amendments(listed: WorkerSpec, fields: Fields) -> Fields:
+    """Leave out what only repeats the worker's source, so that the source's later changes count.
+
+    A drain stays, since it must outlast a Pod's being unready. So does the id: a record without
+    fields would delete the worker.
+    """
+    repeated = listed.model_dump(mode="json", exclude={"id"}) | {"draining": False}
+    if listed.draining:
+        del repeated["draining"]
+    return {k: v for k, v in fields.items() if k not in repeated or repeated[k] != v}
 
 
 class WorkerRegistry:
@@ -80,7 +93,7 @@ class WorkerRegistry:
             self._check(spec)
             return Change(_fields_of(spec))
 
-        await self._records.write("worker", spec.name, change)
+        await write_with_peer(self._records, spec.name, change)
         return await self._await_start(spec.name, undo=True)
 
     async def update(
@@ -104,12 +117,13 @@ class WorkerRegistry:
             # A change that is later undone must not bring back the index stored before it.
             renews = worker is not None and identity_of(worker.spec, "") != identity_of(spec, "")
             if worker and id in self._listed and not is_registered:
-                earlier = (record and record.fields) or {}
+                earlier = registered_fields(self._records, id)
+                overlay = _amendments(self._listed[id].found.spec, earlier | fields)
                 # A first amendment cannot undo one, and older releases know no renewed overlay.
-                return Change(earlier | fields, True, renews and bool(IDENTITY_FIELDS & {*earlier}))
+                return Change(overlay, True, renews and bool(IDENTITY_FIELDS & {*earlier}))
             return Change(_fields_of(spec), renews=renews)
 
-        await self._records.write("worker", id, change)
+        await write_with_peer(self._records, id, change)
         return await self._await_start(id, undo=is_new), is_new
 
     async def delete(self, id: str) -> None:
@@ -117,7 +131,7 @@ class WorkerRegistry:
             self._fleet.worker(id)
             return Change(None)
 
-        await self._records.write("worker", id, change)
+        await write_with_peer(self._records, id, change)
 
     def _check(self, spec: WorkerSpec) -> None:
         self._vet(spec)
@@ -142,28 +156,34 @@ class WorkerRegistry:
         return worker
 
     def _reconcile(self, id: str) -> None:
+        id = worker_of(id)
         self.refused.pop(id, None)
         try:
-            wanted = self._wanted(id)
-            self._supervisor.put(*wanted) if wanted else self._supervisor.remove(id)
+            if wanted := self._wanted(id):
+                self._supervisor.put(wanted.spec, wanted.incarnation)
+                self._fleet.workers[id].is_unready = wanted.is_unready
+            else:
+                self._supervisor.remove(id)
         except ValueError as error:
             why = explained(error.errors()) if isinstance(error, ValidationError) else str(error)
             self.refused[id] = f"The worker {quoted(id)} is left out. {why}"
             log.error("%s", self.refused[id])
 
-    def _wanted(self, id: str) -> tuple[WorkerSpec, str] | None:
+    def _wanted(self, id: str) -> Found | None:
         record, listed = self._records.get("worker", id), self._listed.get(id)
+        registered = registered_fields(self._records, id)
         if record and record.fields is not None and not record.overlay:
-            return WorkerSpec.model_validate(record.fields), str(record.created)
+            return Found(WorkerSpec.model_validate(registered), str(record.created))
         # A deletion hides a listed worker only until it is next listed anew, as at a restart.
         if listed is None or (record and record.fields is None and record.stamp > listed.since):
             return None
-        spec, incarnation = listed.found
+        spec, incarnation, is_unready, _ = listed.found
         if record and record.fields:
             incarnation += f"/{record.created}" if record.renewed else ""
-            fields = _fields_of(spec) | record.fields
+            is_unready &= not record.fields.get("draining")
+            fields = _fields_of(spec) | registered
             spec = WorkerSpec.model_validate(
                 fields
                 | ({"draining": True} if spec.draining and listed.source != "settings" else {})
             )
-        return spec, incarnation
+        return Found(spec, incarnation, is_unready)

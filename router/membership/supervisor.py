@@ -4,10 +4,8 @@ from collections.abc import Callable
 
 import aiohttp
 
-from indexer.pools.layout import PoolLayout
-from indexer.pools.master import PoolMaster
-from indexer.pools.pool import Pool
-from router.fleet.client import WorkerClient
+from indexer import Pools
+from router.engines.client import WorkerClient
 from router.fleet.spec import WorkerSpec
 from router.fleet.worker import Worker, identity_of
 from router.membership.monitor import MonitorDependencies, WorkerMonitor
@@ -27,7 +25,7 @@ class Supervisor:
         self._on_leave = on_leave
         self.fleet = dependencies.fleet
         self.monitors: dict[str, WorkerMonitor] = {}
-        self.pools: dict[PoolLayout, PoolMaster] = {}
+        self.pools = Pools(self.fleet.index, http)
 
     def monitor(self, worker: Worker) -> WorkerMonitor:
         return self.monitors[worker.id]
@@ -56,23 +54,19 @@ class Supervisor:
         monitor.close()
         self.fleet.remove(monitor.worker)
         self._on_leave(monitor.worker)
-        pool = monitor.worker.pool
-        if pool and all(worker.pool is not pool for worker in self.fleet.workers.values()):
-            self.pools.pop(pool.pool.layout).close()
+        self.pools.drop_unused()
 
     def close(self) -> None:
         for monitor in self.monitors.values():
             monitor.close()
-        for pool in self.pools.values():
-            pool.close()
+        self.pools.close()
 
     def _connect(self, worker: Worker) -> None:
         spec, shared_key = worker.spec, self._dependencies.options.worker_key
         if spec.url:
             key = spec.api_key or (shared_key.get_secret_value() if shared_key else None)
             worker.client = WorkerClient(self._http, spec.url, key)
+        traits, tenants = worker.streams.traits, self._dependencies.tenants
+        traits.has_private_salts = lambda: tenants.has_isolated
         if spec.pool:
-            if spec.pool not in self.pools:
-                self.pools[spec.pool] = PoolMaster(Pool(spec.pool), self._http)
-            worker.pool = self.pools[spec.pool]
-            worker.streams.traits.on_stored = worker.pool.pool.learn
+            self.pools.attach(traits, spec.pool)

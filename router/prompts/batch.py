@@ -1,8 +1,8 @@
 """Requests that hold several prompts, or ask for several replies to one."""
 
-from router.policy.context import NO_EXTRA_PROMPTS, ExtraPrompts
+from router.engines.text import Json
 from router.prompts.fields import DecodedBody
-from router.prompts.text import Json
+from router.scheduling.policy.context import NO_EXTRA_PROMPTS, ExtraPrompts
 
 _BATCH_FIELDS = {"completions": "prompt", "embeddings": "input"}
 _SEQUENCE_FIELDS = frozenset(["prompt", "prompt_embeds", "n", "best_of", "use_beam_search"])
@@ -10,6 +10,7 @@ _BYTES_PER_TOKEN = 4
 _BYTES_PER_LISTED_TOKEN = 6
 _LONG_ENOUGH_TO_MEASURE = 32
 _TYPICAL_TOKENS = 1000
+_MOST_SEQUENCES = 16_384  # vLLM refuses a larger `n`.
 
 
 def has_several_sequences(fields: Json) -> bool:
@@ -22,6 +23,12 @@ def has_several_sequences(fields: Json) -> bool:
         or fields.get("best_of") not in (None, 1)
         or fields.get("use_beam_search")
     )
+
+
+def sequences_of(fields: Json, batch: ExtraPrompts) -> int:
+    """How many requests an engine counts for this one."""
+    n = fields.get("n")
+    return (1 + batch.prompts) * (min(n, _MOST_SEQUENCES) if type(n) is int and n > 0 else 1)
 
 
 def batch_of(reads_as: str, body: DecodedBody, first_tokens: int) -> ExtraPrompts:

@@ -1,63 +1,44 @@
 """The one body parser: from any API's body to its model, adapter, salt, prompt and flags."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import msgspec
 from msgspec import Struct
+from pydantic import TypeAdapter, ValidationError
 
-from indexer.keys.prompt import Media, Prompt
-from router.core.errors import BadInput
-from router.core.memory import MemoryCharge
+from indexer import Media, Prompt
+from router.engines.apis import COMPLETIONS, RESPONSES, Api
+from router.engines.peer_pull import has_own_transfer
+from router.engines.text import Json, PromptText, as_bytes
+from router.engines.token_route import TokenRoute
+from router.errors import BadInput
 from router.fleet.fleet import Fleet
 from router.fleet.model import Model
 from router.fleet.worker import Worker
-from router.policy.conversations import Conversations, ConversationTurn
-from router.policy.decision import Question
+from router.prompts import rollouts
 from router.prompts.adapters import routing_name, would_run_base_model
-from router.prompts.apis import COMPLETIONS, RESPONSES, Api
-from router.prompts.batch import batch_of, has_several_sequences
-from router.prompts.fields import DecodedBody, decode_body
+from router.prompts.batch import batch_of, has_several_sequences, sequences_of
+from router.prompts.fields import DecodedBody, decode_body, with_fields
 from router.prompts.forms import form_field
-from router.prompts.reader import TokenSource
+from router.prompts.reader import PromptTokens
 from router.prompts.request import CacheIdentity, PromptBuilder
-from router.prompts.text import Json, PromptKind, PromptText, as_bytes
 from router.prompts.turns import turn_of
-from router.responses.homes import ResponseHomes
-from router.tenants.isolation import (
+from router.requests.parsed import ParsedRequest
+from router.requests.responses.homes import ResponseHomes
+from router.requests.tenants.isolation import (
+    changes_for,
     check_adapter,
     check_forwarded,
     check_media,
     salt_for,
+    withheld_headers,
 )
-from router.tenants.salts import with_salt
-from router.tenants.tenant import DEFAULT_TENANT, Tenant
-
-
-class ParsedRequest(Struct):
-    """What the router needs to know of a request. Only its salt may change on the way."""
-
-    api: Api
-    question: Question
-    streams: bool = False
-    is_comparable: bool = True
-    """Whether the reply's cached tokens will be this prompt's hit, and not a sibling's too."""
-    is_stored: bool = False
-    """Whether the worker will keep the reply, for later requests to name by its id."""
-    on_count: Callable[[Worker, int], None] | None = None
-    """Takes the reply's own count of the prompt's tokens, which shows whether ours were right."""
-    salted_body: bytes | None = None
-    """What to forward in place of the client's body, if the router has set its `cache_salt`."""
-
-    @property
-    def tenant(self) -> Tenant:
-        return self.question.tenant
-
-    @property
-    def memory_bytes(self) -> int:
-        """Its tokens, and about as much again for their block keys."""
-        return 2 * len(self.question.prompt.tokens)
+from router.scheduling.decision import Question
+from router.scheduling.memory import RequestMemory
+from router.scheduling.policy.conversations import Conversations, ConversationTurn
+from router.scheduling.tenant import DEFAULT_TENANT, Tenant
 
 
 class Asked(Struct, frozen=True):
@@ -68,9 +49,14 @@ class Asked(Struct, frozen=True):
     media: Sequence[Media] = ()
     is_traffic: bool = True
     tenant: Tenant = DEFAULT_TENANT
+    is_exact: bool = True
+    """False if the engine will add to the prompt's tokens."""
 
 
 _PAUSE_BYTES = 8 << 20
+_PROOF_POLL_SECONDS = 0.1
+_PROOF_POLLS = 200
+_LAX_BOOL = TypeAdapter(bool)
 _PLAIN = CacheIdentity()
 _POOLING_FIELDS = ("prompt", "query", "text_1", "input", "messages", "documents", "text_2")
 
@@ -92,40 +78,65 @@ class BodyParser:
         self._conversations = conversations
 
     async def parse(
-        self, api: Api, utf8: bytes, tenant: Tenant, charge: MemoryCharge
+        self, api: Api, utf8: bytes, tenant: Tenant, memory: RequestMemory
     ) -> ParsedRequest:
         """Read a request that will be forwarded, and so needs a worker with a URL."""
-        body = await decode_body(utf8, b"prompt" if api is COMPLETIONS else None, charge)
-        salt = None
-        if self._tenants.is_shared or self._tenants.has_isolated:
-            check_forwarded(self._tenants, api.name, body.fields)
+        body = await decode_body(utf8, api.tokens_field, memory)
+        has_tenants = self._tenants.is_shared or self._tenants.has_isolated
+        if has_tenants:
+            check_forwarded(self._tenants, tenant, api.name, body.fields)
             await check_media(self._tenants, utf8, None if body.is_skimmed else body.fields)
-            if salt := salt_for(self._tenants, tenant, body.fields.get("cache_salt")):
-                charge.add(len(utf8))
-                utf8 = await with_salt(utf8, salt, replaces="cache_salt" in body.fields)
-        request = await self.read(api, body, Asked(api.name, tenant=tenant))
-        request.salted_body = utf8 if salt else None
-        request.question.needs_url = True
-        if unfit := would_run_base_model(self._fleet.model(request.question.model)):
-            request.question.exclude = unfit
+        if route := api.token_route:
+            request = await self._read_rollout(api, route, body, tenant)
+        else:
+            request = await self.read(api, body, Asked(api.name, tenant=tenant))
+        model = self._fleet.model(request.question.model)
+        if has_tenants:
+            request.withheld_headers = withheld_headers(self._tenants, tenant, api.name)
+            # SGLang ranks a request with any priority above one with none.
+            can_yield = all(worker.engine.no_priority_is_zero for worker in model.workers)
+            yields = request.question.priority > 0 and can_yield
+            if changes := changes_for(self._tenants, tenant, body.fields, yields=yields):
+                memory.reserve(len(utf8))
+                request.salted_body = with_fields(utf8, body, changes)
+        unfit = would_run_base_model(model, api.path, body.fields) or ()
+        if route:
+            rollouts.check_adapter_named(route, model, body.fields)
+            unfit = {*unfit, *rollouts.workers_without(route, model)}
+        request.question = msgspec.structs.replace(request.question, needs_url=True, exclude=unfit)
+        return request
+
+    async def _read_rollout(
+        self, api: Api, route: TokenRoute, body: DecodedBody, tenant: Tenant
+    ) -> ParsedRequest:
+        fields, media, is_exact = route.read(body.fields)
+        if body.is_skimmed:
+            fields["prompt"] = body.fields.get("prompt")
+        fields["model"] = fields.get("model") or rollouts.default_model(self._fleet, route)
+        asked = Asked(api.name, media=media, tenant=tenant, is_exact=is_exact)
+        request = await self.read(api, msgspec.structs.replace(body, fields=fields), asked)
+        request.own_id = rollouts.own_id(route, body.fields)
         return request
 
     def parse_form(self, api: Api, body: bytes, content_type: str, tenant: Tenant) -> ParsedRequest:
-        """An audio file has no prefix to look for, so only its model is read."""
+        """An audio file has no prefix to look for, so only two of its fields are read."""
         model = self._model(form_field(body, content_type, "model"))
         question = Question(
             model.name,
             Prompt(b"", exact=False),
             may_split=False,
             needs_url=True,
+            exclude=would_run_base_model(model, api.path, {"model": model.name}),
             tenant=tenant,
             api=api.name,
         )
-        return ParsedRequest(api, question, is_comparable=False)
+        withheld = withheld_headers(self._tenants, tenant, api.name)
+        streams = _is_true(form_field(body, content_type, "stream"))
+        return ParsedRequest(api, question, streams, is_comparable=False, withheld_headers=withheld)
 
-    async def model_of(self, utf8: bytes, charge: MemoryCharge) -> Model:
+    async def model_of(self, utf8: bytes, memory: RequestMemory) -> Model:
         """For a request that is forwarded by its model alone."""
-        body = await decode_body(utf8, b"tokens", charge)
+        body = await decode_body(utf8, b"tokens", memory)
         await check_media(self._tenants, utf8, None if body.is_skimmed else body.fields)
         return self._model(body.fields.get("model"))
 
@@ -135,13 +146,16 @@ class BodyParser:
         model, identity = self.identify(
             asked.tenant, name, fields.get("cache_salt"), asked.lora_name, asked.media
         )
+        if asked.tenant.cache_salt:
+            await _wait_for_salt_proof(model, api.name)
         text = _text_of(api, body)
-        text.is_traffic = asked.is_traffic
+        text.is_traffic, text.tenant = asked.is_traffic, asked.tenant.name
+        text.exact &= asked.is_exact
         prompt, reading = await self._prompts.of_text(
             asked.route, model, text, identity, body.tokens
         )
-        if model.pools:
-            await confirm_in_pools(model, prompt)
+        if model.matcher.must_ask:
+            await model.matcher.ask(prompt)
         if body.size_bytes > _PAUSE_BYTES:
             await asyncio.sleep(0)  # Naming its turn reads the text once more.
         namespace = repr((model.base, identity.lora_name, identity.cache_salt))
@@ -149,6 +163,8 @@ class BodyParser:
         previous = fields.get("previous_response_id")
         is_continued = previous and isinstance(previous, str)
         is_several = has_several_sequences(fields)
+        batch = batch_of(api.reads_as, body, prompt.length)
+        is_comparable = not (is_several or body.is_skimmed) and _is_comparable(api, fields)
         question = Question(
             model.name,
             prompt,
@@ -162,29 +178,35 @@ class BodyParser:
             output_tokens=_output_limit(fields),
             may_split=api.name in model.split_apis
             and body.is_plain_json
-            and not (is_continued or is_several or fields.get("background")),
-            batch=batch_of(api.reads_as, body, prompt.length),
+            and not (is_continued or is_several or fields.get("background"))
+            and not _wants_prompt_logprobs(fields),
+            # Several sequences would share the one transfer that a request can name.
+            may_pull=is_comparable and body.is_plain_json and not has_own_transfer(fields),
+            batch=batch,
+            sequences=sequences_of(fields, batch),
+            encoder_inputs=reading.encoder_inputs,
         )
         return ParsedRequest(
             api,
             question,
-            streams=fields.get("stream") is True,
-            is_comparable=not (is_several or body.is_skimmed) and _is_comparable(api, fields),
+            streams=_is_true(fields.get("stream")) and api.reads_as not in ("embeddings", "json"),
+            is_comparable=is_comparable,
             is_stored=api is RESPONSES and fields.get("store") is not False,
-            on_count=partial(self._note_count, reading.kind, reading.source, prompt.length, turn),
+            on_count=partial(self._note_count, reading, text.tenant, prompt.length, turn),
         )
 
     def _note_count(
         self,
-        kind: PromptKind | None,
-        source: TokenSource,
+        reading: PromptTokens,
+        tenant: str,
         ours: int,
         turn: ConversationTurn | None,
         worker: Worker,
         theirs: int,
     ) -> None:
-        if kind:
-            self._prompts.reader.note_count(worker, kind, source, ours, theirs)
+        self._prompts.reader.note_count(worker, reading, tenant, ours, theirs)
+        if reading.on_count:
+            reading.on_count(theirs)
         if turn:
             self._conversations.note_count(turn, theirs)
 
@@ -217,6 +239,14 @@ class BodyParser:
         return model
 
 
+def _is_true(given: object) -> bool:
+    """Engines read a flag with pydantic, which takes 1, "true" and the like for true too."""
+    try:
+        return given is True or (_LAX_BOOL.validate_python(given) if given else False)
+    except ValidationError:
+        return False
+
+
 def priority_of(given: object) -> int:
     """Engines take 1.0 and "1" for 1 too. They will refuse what is no whole number."""
     try:
@@ -225,9 +255,14 @@ def priority_of(given: object) -> int:
         return 0
 
 
-async def confirm_in_pools(model: Model, prompt: Prompt) -> None:
-    for master in model.pools:
-        await master.confirm(prompt)
+async def _wait_for_salt_proof(model: Model, api: str) -> None:
+    """Workers that are being tried will soon qualify or not, so a refusal now would be early."""
+    for _ in range(_PROOF_POLLS):
+        if any(worker.state == "ready" and worker.honours_salt(api) for worker in model.workers):
+            return
+        if not any(worker.awaits_salt_proof for worker in model.workers):
+            return
+        await asyncio.sleep(_PROOF_POLL_SECONDS)
 
 
 def _text_of(api: Api, body: DecodedBody) -> PromptText:
@@ -245,7 +280,9 @@ def _text_of(api: Api, body: DecodedBody) -> PromptText:
         fields.pop("messages", None)
     # Only the engine has the history behind a previous response.
     is_whole = not (api is RESPONSES and fields.get("previous_response_id"))
-    return PromptText(fields, size, is_whole, is_plain_json and is_whole, api=api.reads_as)
+    # SGLang serves `input_ids` in place of the messages, whose tokens are then only a guess.
+    is_exact = is_whole and fields.get("input_ids") is None
+    return PromptText(fields, size, is_exact, is_plain_json and is_whole, api=api.reads_as)
 
 
 def _output_limit(fields: Json) -> int:
@@ -255,12 +292,17 @@ def _output_limit(fields: Json) -> int:
     return 0
 
 
+def _wants_prompt_logprobs(fields: Json) -> bool:
+    """Only the worker that computes the whole prompt has them, so a decoder's reply would not."""
+    is_echoed = bool(fields.get("echo")) and fields.get("logprobs") is not None
+    return is_echoed or fields.get("prompt_logprobs") is not None
+
+
 def _is_comparable(api: Api, fields: Json) -> bool:
     """Prompt logprobs bypass the cache, and only the engine has a stored history's tokens."""
     return not (
         api.reads_as == "json"
-        or fields.get("prompt_logprobs") is not None
-        or (fields.get("echo") and fields.get("logprobs") is not None)
+        or _wants_prompt_logprobs(fields)
         or fields.get("prompt_embeds")
         or fields.get("previous_response_id")
     )

@@ -1,37 +1,39 @@
-"""Decodes a JSON body once, at a bounded cost, and as leniently as an engine would."""
+"""Reads a JSON body's fields at a bounded cost, and sets those that tenants' rules change."""
 
 import asyncio
 import json
+import re
+from collections.abc import Container, Mapping
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
-from indexer.events.decode import DECODE_ERRORS
-from indexer.kernel import cut_tokens
-from indexer.kernel.packed import pack_hashes
-from router.core.errors import BadInput
-from router.core.json_cost import (
-    FieldSpan,
-    field_spans,
-    parsed_bytes,
-    too_complex,
+from indexer import DECODE_ERRORS
+from indexer.kernel import TOKEN_BYTES, count_values, cut_tokens, pack_hashes
+from router.engines.text import Json
+from router.errors import BadInput
+from router.prompts.json_cost import MAX_NUMBERS, parsed_bytes, require_affordable, too_complex
+from router.requests.tenants.isolation import GUARDED_FIELDS
+from router.scheduling.memory import RequestMemory
+
+_LARGE_BYTES = 1 << 20
+_SKIMMED_FIELD_BYTES = 256 << 10
+_STAND_IN_BYTES = 512 << 10
+_MAX_REWRITTEN_FIELDS = 1 << 18
+_PROMPT_FIELDS = ("prompt", "messages", "input", "input_ids", "text")
+_FIRST_OF_BATCH = re.compile(rb"\[\s*(\[[\d,\s]*\])")
+_ROUTING_FIELDS = (
+    *("model", "lora_name", "lora_path", "previous_response_id", "stream", "store", "background"),
+    *("max_tokens", "max_completion_tokens", "max_output_tokens", "n"),
+    *("return_logprob", "logprob_start_len"),
+    *("token_ids", "block_hashes", "block_size", "media"),
+    *("api", "policy", "exclude", "reserve", "wait", "explain"),
+    *GUARDED_FIELDS,
 )
-from router.core.memory import MemoryCharge
-from router.prompts.text import Json
-
-_MAX_VALUES = 80_000  # Each may be a message or a part, which Python then walks several times.
-_CUT_AT_ONCE_BYTES = 8 << 20
-_MAX_CUT_TOKENS = 8 << 20
-_SLICE_BYTES = 512 << 10
-_SKIMMED_BYTES = 256 << 10
-_SKIM_MEMORY_BYTES = 16 << 20
-_PROMPT_FIELDS = ("prompt", "messages", "input")
-# To overlook one of these would give a wrong answer, or let a request past a check.
-_NEVER_SKIPPED = (
-    *("model", "cache_salt", "lora_name", "lora_path", "priority", "previous_response_id"),
-    *("token_ids", "block_hashes", "media", "exclude", "request_id"),
-    *("kv_transfer_params", "ec_transfer_params"),
+# Decoding to this builds no value, and passes over every other field.
+_TopLevel = msgspec.defstruct(
+    "TopLevel", [(name, Raw, Raw()) for name in _PROMPT_FIELDS + _ROUTING_FIELDS]
 )
 
 
@@ -43,111 +45,41 @@ class DecodedBody(Struct, frozen=True):
     is_plain_json: bool = True
     is_skimmed: bool = False
     """True where the body was too costly to read, so its first bytes stand in for its prompt."""
-    memory_bytes: int = 0
-    """The most that `fields` take."""
-    hashes: bytes | None = None
-    """The packed `block_hashes` of a skimmed body. Its field is then an empty list."""
 
 
 def bad_json(error: Exception) -> BadInput:
     if isinstance(error, msgspec.ValidationError):
         return BadInput("bad_field", f"{error}.")
-    cause = {UnicodeDecodeError: "it is not UTF-8", RecursionError: "it nests too deeply"}
-    return BadInput("bad_json", f"The body is not JSON: {cause.get(type(error), error)}.")
+    cause = "it nests too deeply" if isinstance(error, RecursionError) else error
+    return BadInput("bad_json", f"The body is not JSON in UTF-8: {cause}.")
 
 
-async def decode_body(
-    utf8: bytes, token_field: bytes | None = None, charge: MemoryCharge | None = None
-) -> DecodedBody:
-    """If `token_field` holds token ids, the kernel reads those.
-
-    `charge` grows by what the fields take, and by one more copy for whoever tokenizes them.
-    """
-    body, tokens = await without_tokens(utf8, token_field, charge) if token_field else (utf8, None)
-    size = await parsed_bytes(body, max_values=_MAX_VALUES)
-    if charge:
-        charge.add(_SKIM_MEMORY_BYTES if size is None else size + len(body))
-    if size is None:
-        body, hashes = await without_hashes(body, charge)
-        fields = await _skim(body)
-        return DecodedBody(fields, len(utf8), tokens, False, True, _SKIM_MEMORY_BYTES, hashes)
-    fields, is_plain_json = _decode(body)
+async def decode_body(body: bytes, token_field: bytes | None, memory: RequestMemory) -> DecodedBody:
+    """`memory` grows by what the fields take, and by one more copy for whoever tokenizes them."""
+    rest, tokens = without_tokens(body, token_field, memory) if token_field else (body, None)
+    size = parsed_bytes(rest)
+    if len(body) > _LARGE_BYTES:
+        await asyncio.sleep(0)
+    try:
+        if size is None:
+            return DecodedBody(await _skim(rest, memory), len(body), tokens, False, True)
+        memory.reserve(size + len(rest))
+        fields, is_plain_json = _decode(rest)
+    except (ValueError, RecursionError) as error:
+        raise bad_json(error) from None
     if not isinstance(fields, dict):
         raise BadInput("bad_json", "The body must be a JSON object.")
-    if size > _CUT_AT_ONCE_BYTES:
-        await asyncio.sleep(0)  # Routing it may take as long again.
-    return DecodedBody(fields, len(utf8), tokens, is_plain_json, False, size)
+    return DecodedBody(fields, len(body), tokens, is_plain_json)
 
 
-async def without_tokens(
-    utf8: bytes, name: bytes, charge: MemoryCharge | None = None
-) -> tuple[bytes, bytes | None]:
+def without_tokens(body: bytes, name: bytes, memory: RequestMemory) -> tuple[bytes, bytes | None]:
     """Return the body with null in place of a list of token ids, and those ids, packed."""
-    if len(utf8) > _CUT_AT_ONCE_BYTES:
-        return await _cut_from_large(utf8, name, charge)
-    body, tokens = cut_tokens(utf8, name)
-    if tokens is None:
-        return utf8, None
-    if charge:
-        charge.add(len(body) + len(tokens))
-    return body, tokens
-
-
-async def _cut_from_large(
-    utf8: bytes, name: bytes, charge: MemoryCharge | None
-) -> tuple[bytes, bytes | None]:
-    span = (await _spans_by_name(utf8)).get(name.decode())
-    if not (span and (tokens := await _read_tokens(utf8, span, charge))):
-        return utf8, None
-    if charge:
-        charge.add(len(utf8) - (span.end - span.colon))
-    view = memoryview(utf8)
-    return b"".join([view[: span.colon], b":null", view[span.end :]]), tokens
-
-
-async def _read_tokens(utf8: bytes, span: FieldSpan, charge: MemoryCharge | None) -> bytes | None:
-    """Each slice of the list is dressed as a body of its own, for the kernel to read."""
-    pieces: list[bytes] = []
-    count = 0
-    start = span.colon + 1
-    while start < span.end:
-        end = utf8.find(b",", start + _SLICE_BYTES, span.end)
-        end = span.end if end < 0 else end
-        if end - start > 2 * _SLICE_BYTES:
-            return None
-        opening = b'{"t":[' if pieces else b'{"t":'
-        closing = b"]}" if end < span.end else b"}"
-        rest, tokens = cut_tokens(opening + utf8[start:end] + closing, b"t")
-        if tokens is None or b"".join(rest.split()) != b'{"t":null}':
-            return None
-        count += utf8.count(b",", start, end) + 1
-        if count > _MAX_CUT_TOKENS:
-            raise too_complex(f"A list may have {_MAX_CUT_TOKENS} token ids.")
-        if charge:
-            charge.add(2 * len(tokens))
-        pieces.append(tokens)
-        start = end + 1
-        await asyncio.sleep(0)
-    return b"".join(pieces)
-
-
-def _decode(text: bytes) -> tuple[Any, bool]:
-    """Also return whether it is strict JSON."""
-    try:
-        return msgspec.json.decode(text), True
-    except DECODE_ERRORS as error:
-        # Engines read JSON with Python's own parser, which lets NaN and lone surrogates through.
-        try:
-            return json.loads(text), False
-        except (ValueError, RecursionError):
-            raise bad_json(error) from None
-
-
-async def _spans_by_name(utf8: bytes) -> dict[str, FieldSpan]:
-    spans = await field_spans(utf8)
-    if sum(span.colon - span.start for span in spans) > _SLICE_BYTES:
-        raise too_complex("The names of its fields are too long.")
-    return {str(_decode(utf8[span.start : span.colon])[0]): span for span in spans}
+    if len(body) > _LARGE_BYTES:  # The kernel's buffer and its copy must fit before they are made.
+        memory.reserve(0, promised=2 * TOKEN_BYTES * count_values(body))
+    rest, tokens = cut_tokens(body, name)
+    if tokens is not None:
+        memory.reserve(len(rest) + len(tokens))
+    return rest, tokens
 
 
 def checked_hashes(hashes: list[int]) -> bytes:
@@ -156,48 +88,51 @@ def checked_hashes(hashes: list[int]) -> bytes:
     return pack_hashes(hashes)
 
 
-async def without_hashes(utf8: bytes, charge: MemoryCharge | None) -> tuple[bytes, bytes | None]:
-    """Return the body with an empty list in place of a long `block_hashes`, and those, packed."""
-    is_long = len(utf8) > _SKIMMED_BYTES // 2
-    span = (await _spans_by_name(utf8)).get("block_hashes") if is_long else None
-    if span is None or span.end - span.colon <= _SKIMMED_BYTES // 2:
-        return utf8, None
-    pieces: list[bytes] = []
-    start = span.colon + 1
-    while start <= span.end:
-        end = utf8.find(b",", start + _SKIMMED_BYTES, span.end)
-        end = span.end if end < 0 else end
-        if end - start > _SLICE_BYTES:
-            return utf8, None
-        text = (b"[" if pieces else b"") + utf8[start:end] + (b"]" if end < span.end else b"")
-        try:
-            piece = checked_hashes(msgspec.json.decode(text, type=list[int]))
-        except (BadInput, *DECODE_ERRORS):
-            piece = b""
-        if not piece:  # The caller's own reading names the fault.
-            return utf8, None
-        if charge:
-            charge.add(3 * len(piece))  # The pieces, their join, and the keys.
-        pieces.append(piece)
-        start = end + 1
-        await asyncio.sleep(0)
-    view = memoryview(utf8)
-    return b"".join([view[: span.colon], b":[]", view[span.end :]]), b"".join(pieces)
+def with_fields(body: bytes, read: DecodedBody, changes: Mapping[str, str | None]) -> bytes:
+    """The body with these fields set, or removed for None. The others keep their bytes."""
+    added = {name: value for name, value in changes.items() if value is not None}
+    if changes.keys().isdisjoint(read.fields):
+        view, end = memoryview(body), body.rindex(b"}")
+        comma = b"," if b'"' in body else b""
+        return b"".join([view[:end], comma, msgspec.json.encode(added)[1:-1], view[end:]])
+    if read.is_skimmed and body.count(b":") > _MAX_REWRITTEN_FIELDS:
+        raise too_complex(f"Send it without `{min(changes.keys() & read.fields.keys())}`.")
+    if read.is_plain_json or read.is_skimmed:
+        fields = msgspec.json.decode(body, type=dict[str, Raw])
+        return msgspec.json.encode(_without(fields, changes) | added)
+    require_affordable(body)  # This parser also reads the token ids that were cut out before.
+    return json.dumps(_without(json.loads(body), changes) | added).encode()
 
 
-async def _skim(body: bytes) -> Json:
-    """Read only the smallest fields. The engine will judge the rest."""
-    spans = await _spans_by_name(body)
+def _without(fields: Json, names: Container[str]) -> Json:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
+def _decode(text: bytes) -> tuple[Any, bool]:
+    """Also return whether it is strict JSON."""
+    try:
+        return msgspec.json.decode(text), True
+    except DECODE_ERRORS:
+        # Engines read JSON with Python's own parser, which lets NaN and lone surrogates through.
+        return json.loads(text.decode()), False
+
+
+async def _skim(body: bytes, memory: RequestMemory) -> Json:
+    """Parse only what routing needs. The engine will judge the rest."""
+    found = msgspec.structs.asdict(msgspec.json.decode(body, type=_TopLevel))
+    await asyncio.sleep(0)
     fields: Json = {}
-    room = _SKIMMED_BYTES
-    for name, span in sorted(spans.items(), key=lambda item: item[1].end - item[1].colon):
-        if name in _PROMPT_FIELDS:
-            continue
-        room -= span.end - span.colon
-        if room >= 0:
-            fields[name] = _decode(body[span.colon + 1 : span.end])[0]
-        elif name in _NEVER_SKIPPED:
-            raise too_complex(f"Its `{name}` is malformed or too long, or it has too many fields.")
-    if any(name in spans for name in _PROMPT_FIELDS):
-        fields["prompt"] = body[:_SLICE_BYTES].decode("latin-1")
+    for name in filter(found.get, _ROUTING_FIELDS):
+        text = bytes(found[name])
+        if name == "block_hashes":
+            memory.reserve(require_affordable(text, MAX_NUMBERS))
+        else:
+            memory.reserve(require_affordable(text, max_bytes=_SKIMMED_FIELD_BYTES))
+        fields[name] = msgspec.json.decode(text)
+    listed = memoryview(found["prompt"] or found["input_ids"])[:_STAND_IN_BYTES]
+    if first := _FIRST_OF_BATCH.match(listed):  # A batch is routed by its first prompt.
+        memory.reserve(require_affordable(bytes(first[1]), MAX_NUMBERS))
+        fields["prompt"] = msgspec.json.decode(first[1])
+    elif any(map(found.get, _PROMPT_FIELDS)):
+        fields["prompt"] = body[:_STAND_IN_BYTES].decode("latin-1")
     return fields

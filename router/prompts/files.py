@@ -13,7 +13,7 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from router.prompts.text import Json
+from router.engines.text import Json
 
 
 class ModelFiles:

@@ -3,7 +3,7 @@
 from email.message import Message
 from email.parser import BytesHeaderParser
 
-from router.core.errors import BadInput
+from router.errors import BadInput
 
 _MAX_PARTS = 64
 _MAX_HEAD_BYTES = 4096

@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING
 
-from router.core.machine import memory_bytes
-from router.core.tasks import in_daemon_thread
-from router.prompts.rendering.common import Rendered
-from router.prompts.rendering.rules import RenderingRules
+from router.engines.rendering.common import Rendered
+from router.engines.rendering.rules import RenderingRules
+from router.engines.text import PromptText, TooMuchNewText
+from router.machine import memory_bytes
 from router.prompts.segment_cache import SegmentCache
-from router.prompts.text import PromptText, TooMuchNewText
+from router.tasks import in_daemon_thread
 
 if TYPE_CHECKING:
     from router.prompts.local import LocalTokenizer

@@ -10,17 +10,20 @@ from typing import Any
 
 import tokenizers
 
-from indexer.kernel.packed import TOKEN_BYTES
+from indexer.kernel import TOKEN_BYTES
+from router.engines.known import ENGINES, USUAL_RULES
+from router.engines.rendering.common import Rendered, Renderer, tool_call, tool_message
+from router.engines.rendering.rules import RenderingRules
+from router.engines.rendering.template import ChatTemplate
+from router.engines.text import Json, PromptText, check_new_text
 from router.prompts.files import ModelFiles
-from router.prompts.rendering.common import Rendered, Renderer, tool_call, tool_message
-from router.prompts.rendering.rules import SGLANG_RULES, VLLM_RULES, RenderingRules
-from router.prompts.rendering.template import ChatTemplate
 from router.prompts.segment_cache import SegmentCache
 from router.prompts.segments import SegmentEncoder
-from router.prompts.text import Json, PromptText, check_new_text
 
 # The engines render these families with code of their own, whatever template they ship.
-_RENDERED_BY_CODE = re.compile(r"GptOss|gpt_oss|Deepseek(V32|V4)|KimiK3|Inkling|Ergo|Ernie5_5")
+_RENDERED_BY_CODE = re.compile(
+    r"GptOss|gpt_oss|Deepseek(V32|V4)|KimiK3|Inkling|Ergo|Ernie5_5|Qwen4Moe|HYV4VL"
+)
 _MISTRAL_TYPES = re.compile(r"mistral|mixtral|ministral|pixtral|voxtral")
 _PLAIN_TURN: list[Json] = [{"role": "assistant", "content": "a"}, {"role": "user", "content": "u"}]
 _TOOL_TURN: list[Json] = [
@@ -44,7 +47,8 @@ class LocalTokenizer:
         }
         self.renderers: dict[RenderingRules, Renderer] = {}
         if "default" in templates:
-            self.renderers = {r: r.renderer(templates) for r in (VLLM_RULES, SGLANG_RULES)}
+            all_rules = {engine.rendering for engine in ENGINES.values()}
+            self.renderers = {rules: rules.renderer(templates) for rules in all_rules}
         self.is_rendered_by_code = _is_rendered_by_code(files)
         self.unreachable = files.unreachable
         self._encoder = SegmentEncoder(tokenizer, cache or SegmentCache(0), self._sample())
@@ -61,7 +65,7 @@ class LocalTokenizer:
     def encode(
         self,
         text: PromptText,
-        rules: RenderingRules = VLLM_RULES,
+        rules: RenderingRules = USUAL_RULES,
         rendered: Rendered | None = None,
         max_new_bytes: float = math.inf,
     ) -> bytes:
@@ -71,7 +75,8 @@ class LocalTokenizer:
         if text.api == "completions":
             is_wrapped = bool(text.chat.get("add_special_tokens", True))
         else:
-            is_wrapped = rules is VLLM_RULES and bool(text.chat.get("add_special_tokens"))
+            is_asked_for = bool(text.chat.get("add_special_tokens"))
+            is_wrapped = is_asked_for and rules.chats_take_special_tokens
         if tail:
             check_new_text([tail], max_new_bytes)
         tokens = self._encoder.encode(rendered.pieces, is_wrapped, text.cache_salt, max_new_bytes)
@@ -86,7 +91,7 @@ class LocalTokenizer:
         for turn in (_PLAIN_TURN, _TOOL_TURN):
             with suppress(Exception):  # there may be no template, or one that refuses tools
                 chat = {"messages": [_PLAIN_TURN[1], *turn * 4]}
-                sample += self.renderers[VLLM_RULES].render(chat).text
+                sample += self.renderers[USUAL_RULES].render(chat).text
         return sample
 
 

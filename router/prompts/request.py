@@ -6,14 +6,14 @@ from typing import Annotated, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from indexer.kernel.packed import MAX_TOKEN, TOKEN_BYTES, pack_tokens
-from indexer.keys.prompt import Media, Prompt
-from router.core.errors import BadInput, TooLarge
-from router.core.json_cost import too_complex
+from indexer import Media, Prompt
+from indexer.kernel import MAX_TOKEN, TOKEN_BYTES, pack_tokens
+from router.engines.text import PromptText
+from router.errors import BadInput, TooLarge
 from router.fleet.model import Model
+from router.prompts.json_cost import too_complex
 from router.prompts.reader import PromptReader, PromptTokens
-from router.prompts.text import PromptText
-from router.tenants.directory import TenantDirectory
+from router.requests.tenants.directory import TenantDirectory
 
 Token = Annotated[int, Meta(ge=0, le=MAX_TOKEN)]
 _MAX_MEDIA_TOKENS = 1 << 20

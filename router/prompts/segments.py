@@ -10,10 +10,9 @@ from collections.abc import Iterable, Sequence
 
 from tokenizers import AddedToken, CompiledTokenizer
 
-from indexer.kernel import Segments, tokens_from_dlpack, xxh3
-from indexer.kernel.packed import TOKEN_BYTES
+from indexer.kernel import TOKEN_BYTES, Segments, tokens_from_dlpack, xxh3
+from router.engines.text import check_new_text
 from router.prompts.segment_cache import SegmentCache
-from router.prompts.text import check_new_text
 
 _SHORTEST_CUT_CHARACTERS = 2048  # a shorter text is tokenized faster than it is cut and stored
 _SMALLEST_MEAN_SEGMENT_CHARACTERS = 24

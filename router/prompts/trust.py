@@ -1,20 +1,23 @@
 """Whose tokens can be taken for the engine's, for one model and one kind of request.
 
-There are three witnesses. Local tokens are sampled against a worker's. The prompt count in a
-reply comes from the serving code itself, and so overrules both.
+There are three sources. Local tokens are sampled against a worker's. The prompt count in a
+reply comes from the serving code itself, and so overrules both. A mismatch may come from one odd
+body, so it counts only for the tenant that sent it, until many tenants have had one.
 """
 
 from collections import deque
+from copy import deepcopy
 from itertools import compress, count
 from operator import ne
 
-from indexer.kernel.packed import TOKEN_BYTES, tokens_in
+from indexer.kernel import TOKEN_BYTES, tokens_in
 
 DISTRUST_SECONDS = 600.0
 _FIRST_CHECKED = 3
 _ONE_IN = 100
 _RECENT_REPLIES = 16
 _WRONG_SHARE = 0.25
+_MAX_TENANTS_APART = 8
 
 
 def first_difference(ours: bytes, theirs: bytes) -> int | None:
@@ -73,19 +76,22 @@ class TokenTrust:
         self._uses += 1
         return self._uses <= _FIRST_CHECKED or self._uses % _ONE_IN == 0
 
-    def compare(self, ours: bytes, theirs: bytes, worker_id: str, now: float) -> None:
-        at = first_difference(ours, theirs)
-        if at is not None:
-            self._difference = f"differ from {worker_id}'s at position {at}"
-            self._differs_until = now + DISTRUST_SECONDS
-            self._uses = 0  # the first uses after the distrust ends are checked again
+    def has_doubts(self, now: float) -> bool:
+        has_miscounted = self.local.has_miscounted(now) or self.worker.has_miscounted(now)
+        return has_miscounted or now < self._differs_until
 
-    def complaint(self, kind: str, now: float) -> str | None:
+    def note_difference(self, at: int, worker_id: str, now: float) -> None:
+        self._difference = f"differ from {worker_id}'s at position {at}"
+        self._differs_until = now + DISTRUST_SECONDS
+        self._uses = 0  # the first uses after the distrust ends are checked again
+
+    def complaint(self, kind: str, now: float, lacks_render: bool) -> str | None:
         if self.worker.is_overruled(now) and not (self._uses and self.believes_local(now)):
+            fix = "Check that all of the model's workers have the same flags and release."
             return (
                 f"For {kind}, workers give other tokens than they serve "
                 f"({self.worker.last_miscount}), so these are routed by an estimate. "
-                "With vLLM, add --enable-scale-out."
+                + ("Start vLLM with --enable-scale-out." if lacks_render else fix)
             )
         if self.differs(now):
             found = f"Local tokens for {kind} {self._difference}"
@@ -97,3 +103,29 @@ class TokenTrust:
             f"{found}, so workers are asked for each such prompt. Set --tokenizer to a folder "
             "with the engine's own tokenizer and chat template."
         )
+
+
+class TrustByTenant:
+    """Owns one kind of request's trust: a shared one, and that of each tenant with a mismatch."""
+
+    def __init__(self) -> None:
+        self.shared = TokenTrust()
+        self.apart: dict[str, TokenTrust] = {}
+
+    def of(self, tenant: str) -> TokenTrust:
+        return self.apart.get(tenant, self.shared)
+
+    def blamed(self, tenant: str, now: float) -> TokenTrust:
+        """Where a tenant's mismatch counts. One that many tenants share is no odd body's."""
+        self.apart = {name: own for name, own in self.apart.items() if own.has_doubts(now)}
+        if tenant not in self.apart and len(self.apart) < _MAX_TENANTS_APART:
+            self.apart[tenant] = deepcopy(self.shared)
+        return self.of(tenant)
+
+    def compare(self, ours: bytes, theirs: bytes, tenant: str, worker_id: str, now: float) -> None:
+        """With no tenant the text is the router's own, and a difference counts for all."""
+        at = first_difference(ours, theirs)
+        if at is None:
+            return
+        for trust in [self.blamed(tenant, now)] if tenant else [self.shared, *self.apart.values()]:
+            trust.note_difference(at, worker_id, now)

@@ -1,10 +1,14 @@
 """Names a conversation's turns by their text, so that no tokenizer is needed to relate them."""
 
-from indexer.kernel import xxh3
-from indexer.kernel.packed import TOKEN_BYTES
-from router.policy.conversations import EXACT, CachedTurn, Conversations, ConversationTurn
+from indexer.kernel import TOKEN_BYTES, xxh3
+from router.engines.text import Json, PromptText, message_bytes
 from router.prompts.reader import PromptTokens
-from router.prompts.text import Json, PromptText, message_bytes
+from router.scheduling.policy.conversations import (
+    EXACT,
+    CachedTurn,
+    Conversations,
+    ConversationTurn,
+)
 
 _TURNS_SEARCHED = 8
 _OPENING_MESSAGES = 4
@@ -36,7 +40,7 @@ def turn_of(
             if earlier := conversations.sent_turn(key):
                 if earlier.basis != basis:
                     covered = _covered_tokens(earlier, turn, messages[count:])
-                    turn.earlier = CachedTurn(earlier.worker, earlier.rank, covered)
+                    turn.earlier = CachedTurn(earlier.worker, earlier.rank, earlier.clears, covered)
                 break
     except AttributeError:  # A message is not an object, and the engine will refuse it.
         return None

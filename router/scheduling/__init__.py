@@ -1,1 +1,1 @@
-"""A request's life: when it runs, where, the load it adds and what its reply teaches."""
+"""When and where a request runs, and the load that it adds."""

@@ -2,14 +2,16 @@
 
 from collections.abc import Collection, Sequence
 
-from router.core.errors import Unavailable, quoted
+from msgspec.structs import replace
+
+from router.errors import Unavailable, quoted
 from router.fleet.ejection import most_promising
 from router.fleet.fleet import Fleet
 from router.fleet.model import Model
 from router.fleet.worker import Target, Worker
-from router.policy.decision import Question
+from router.scheduling.decision import Question
 from router.scheduling.roles import are_partners, cannot_split, self_sufficient
-from router.scheduling.unscheduled import home_unavailable
+from router.scheduling.tenant import DEFAULT_TENANT
 
 
 def servers_for(
@@ -23,6 +25,23 @@ def servers_for(
     if servers := candidates_among(fleet, model, servers, question, prefer, now):
         return servers
     raise cannot_split(model, question) or _no_worker(model, question)
+
+
+def resting_for(
+    fleet: Fleet, model: Model, question: Question, now: float, may_wait: bool
+) -> Sequence[Target]:
+    """The targets that cannot serve it yet, but will without a restart."""
+    targets = model.resting
+    if not may_wait:  # A paused engine keeps a request until it resumes.
+        alone = self_sufficient([t for t in targets if t.worker.role != "prefill"])
+        targets = [target for target in alone if target.worker.state != "sleeping"]
+    found = candidates_among(fleet, model, targets, question, (), now)
+    if found or not (may_wait and question.tenant.cache_salt):
+        return found
+    targets = [*model.servers, *model.prefillers, *targets]
+    untried = [t for t in targets if t.worker.client and t.worker.salt_proof is None]
+    unsalted = replace(question, tenant=DEFAULT_TENANT)
+    return candidates_among(fleet, model, untried, unsalted, (), now)
 
 
 def prefillers_for(
@@ -59,7 +78,7 @@ def candidates_among(
     return targets
 
 
-def context_needed(question: Question) -> int:
+def _context_needed(question: Question) -> int:
     return max(question.prompt.length + max(1, question.output_tokens), question.context_tokens)
 
 
@@ -78,7 +97,7 @@ def _eligible(targets: Sequence[Target], question: Question) -> Sequence[Target]
 
 def _with_room(targets: Sequence[Target], question: Question, longest: int) -> Sequence[Target]:
     """Those whose context fits. What fits nowhere goes to the longest, to be refused there."""
-    needed = context_needed(question)
+    needed = _context_needed(question)
     fitting = [target for target in targets if target.worker.fits(min(needed, longest))]
     # An estimated length is no ground for a refusal.
     return fitting if fitting or question.prompt.exact or question.context_tokens else targets
@@ -96,7 +115,10 @@ def _no_worker(model: Model, question: Question) -> Unavailable:
         if model.longest_context and not _with_room([target], question, model.longest_context):
             return f"limited to {worker.max_model_len} tokens"
         if question.tenant.cache_salt and not worker.honours_salt(question.api):
-            return f"not known to honour `cache_salt` on {question.api}, which this tenant needs"
+            return (
+                f"not known to honour `cache_salt` on {question.api}; "
+                "give this tenant `isolated: false` to serve it there"
+            )
         if worker.needs_prefiller:
             return "without a prefill worker"
         return "only for prefill" if worker.role == "prefill" else "without a url"
@@ -107,3 +129,11 @@ def _no_worker(model: Model, question: Question) -> Unavailable:
     states = {target.worker.id: why(target) for target in model.targets[:10]}
     listed = "; ".join(f"{id} is {state}" for id, state in states.items())
     return Unavailable("no_worker", f"No worker can serve {quoted(model.name)} now: {listed}.")
+
+
+def home_unavailable(worker_id: str, why: str) -> Unavailable:
+    return Unavailable(
+        "home_unavailable",
+        f"Only {worker_id} has that response, and it is {why}. "
+        "Retry, or send the whole conversation.",
+    )

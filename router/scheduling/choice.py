@@ -4,16 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from indexer.blocks.tables import ANY_TIER, NO_MATCH
-from indexer.kernel import xxh3
-from indexer.kernel.packed import hashes_in
-from indexer.keys.prompt import Prompt
+from indexer import ANY_TIER, NO_MATCH, Prompt
+from indexer.kernel import hashes_in, xxh3
+from router.fleet.load.speed import TOKEN_SECONDS, prefill_work
 from router.fleet.model import Model
 from router.fleet.worker import Target, Worker
-from router.load.speed import TOKEN_SECONDS, prefill_work
-from router.policy.context import Costs, Policy, RoutingContext
-from router.policy.decision import Decision
-from router.policy.simple import least_loaded, round_robin
+from router.scheduling.decision import Decision
+from router.scheduling.policy.context import Costs, Policy, RoutingContext
+from router.scheduling.policy.simple import least_loaded, round_robin
 
 _TAIL_BYTES = 64
 BLIND_REASONS: Mapping[Policy, str] = {round_robin: "round_robin", least_loaded: "least_loaded"}
@@ -40,17 +38,21 @@ def choose(
     costs: Costs | None = {} if explain else None
     target = policy(context, targets, costs)
     cached, loading = context.reach(target)
+    pull = context.pulls.get(target) if context.pulls else None
+    reason = "peer_hit" if pull else reason or BLIND_REASONS.get(policy)
+    length = min(prompt.length, target.load.context_tokens)  # The engine refuses a longer one.
     return Decision(
         model.name,
         model.base,
         target,
         context,
-        cached,
-        prefill_work(cached, prompt.length) + loading * TOKEN_SECONDS + context.batch.work,
-        reason or BLIND_REASONS.get(policy) or _reason(context, target, cached),
+        pull.cached_tokens if pull else cached,
+        prefill_work(cached, max(cached, length)) + loading * TOKEN_SECONDS + context.batch.work,
+        reason or _reason(context, target, cached),
         target.worker in model.pinned,
         target.index.revision,
         costs,
+        pull=pull,
     )
 
 
@@ -68,7 +70,9 @@ def _find_best(model: Model, context: RoutingContext, targets: Sequence[Target])
         if expected > best:
             best = expected
     if pooled := context.pooled:
-        confirmed = max(confirmed, *(pooled.get(target.worker.pool, 0) for target in targets))
+        confirmed = max(confirmed, *(pooled.get(target.index.id, 0) for target in targets))
+    if pulls := context.pulls:
+        confirmed = max(confirmed, *(pull.end for pull in pulls.values()))
     context.best_is_predicted = best > confirmed
     best = best if best > confirmed else confirmed
     context.best_tokens, context.is_cached = best, False
@@ -88,7 +92,7 @@ def _reason(context: RoutingContext, target: Target, cached: int) -> str:
         return "short_prompt" if prompt.reusable < target.index.shape.block_size else "no_overlap"
     if cached <= context.matches.get(target.index.id, NO_MATCH)[ANY_TIER]:
         return "cache_hit"
-    if cached <= context.pooled.get(target.worker.pool, 0):
+    if cached <= context.pooled.get(target.index.id, 0):
         return "pool_hit"
     return "predicted" if prompt.exact else "text_prefix"
 

@@ -1,41 +1,36 @@
 """The load that one request puts on one rank."""
 
-from msgspec import Struct
+from collections.abc import Callable
 
-from indexer.blocks.predictions import Claim
+from indexer import Claim
+from router.fleet.load.backlog import Work
+from router.fleet.load.traffic import Traffic
+from router.fleet.peering import Pull
 from router.fleet.worker import Target
-from router.load.traffic import Traffic
-from router.policy.prediction import Prediction
-from router.tenants.tenant import Tenant
+from router.scheduling.policy.prediction import Prediction
 
 
-class Reservation(Struct, eq=False):
+class Reservation(Work, eq=False, kw_only=True):
     """A request in flight on one rank. It keeps no prompt, since a caller may hold it for long."""
 
     id: str
     target: Target
-    tokens: int
-    seconds: float
-    """Its expected prefill time."""
-    watched: bool
-    """Whether its first token will be reported."""
-    opened_at: float
     traffic: Traffic | None = None
     """Its model's traffic, or None if another replica made the reservation."""
-    work: float = 0.0
-    """Its prefill in guessed seconds, before any measured speed is applied."""
-    sampled_keys: bytes = b""
-    """Some of its block keys, by which `Load` counts a shared prefix once."""
-    tenant: Tenant | None = None
-    """None for a lease, and for a reservation that another replica made."""
+    guessed_seconds: float = 0.0
+    """Its prefill before any measured speed is applied, or 0 if its timing would mislead."""
+    last_key: int | None = None
+    """The key of its last full block, whose event ends its prefill."""
     prediction: Prediction | None = None
     claim: Claim | None = None
     """The prediction's entry in the index."""
     lease: "Reservation | None" = None
     """The prefill worker's share, held until the decode side has pulled its blocks."""
-    due_at: float = 0.0
-    """When its prefill should end, if no first token will be reported."""
-    first_token_at: float | None = None
+    finish: Callable[[float], None] | None = None
+    """Ends the request that owns it, when its caller says so or it expires."""
+    pull: Pull | None = None
+    marks: bytes = b""
+    """A few of its keys, by which its session is known again. Only peers have them."""
     prefilled_mark: float = 0.0
     """The rank's total prefill seconds when this request began to decode."""
     kv_tokens_mark: int = 0

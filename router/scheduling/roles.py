@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from router.core.errors import BadInput, quoted
+from router.errors import BadInput, quoted
 from router.fleet.model import Model
 from router.fleet.worker import Target, Worker
-from router.policy.decision import Question
+from router.scheduling.decision import Question
 
 
 def are_partners(prefiller: Worker, decoder: Worker, api: str) -> bool:
@@ -30,5 +30,6 @@ def cannot_split(model: Model, question: Question) -> BadInput | None:
         "cannot_split",
         f"{quoted(model.name)} runs only on pairs of prefill and decode workers, which this "
         "request cannot use. Send the proxy one prompt at a time, without n, beam search, "
-        "previous_response_id or background, or add a worker that does both.",
+        "the prompt's logprobs, previous_response_id or background, "
+        "or add a worker that does both.",
     )

@@ -4,50 +4,34 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Protocol
+from functools import partial
 
-from router.config.options import RouterOptions
-from router.core.errors import NotFound, Overloaded, RouterError
-from router.core.memory import MemoryBudget
-from router.fleet.worker import Target
-from router.load.traffic import Traffic
-from router.policy.decision import Decision, Question
-from router.policy.prediction import Prediction, offer_to_healer, prediction_for
-from router.scheduling.admission import AdmissionPass, Gate, is_crowded, passes
+from router.errors import Overloaded, RouterError
+from router.fleet.load.sessions import marks_of
+from router.fleet.model import Model
+from router.options import RouterOptions
+from router.scheduling.accounts import Accounts
 from router.scheduling.chooser import Chooser
-from router.scheduling.held import HeldRequest
-from router.scheduling.holding import HoldingPass, is_backed_up
-from router.scheduling.learning import learn_from_first_token, learn_from_reply
-from router.scheduling.ledger import Ledger, was_handed_to
-from router.scheduling.queue import HoldingQueue
+from router.scheduling.decision import Decision, Question
+from router.scheduling.gate import WorkerGate, is_crowded
+from router.scheduling.held import Waiter
+from router.scheduling.history import DecisionHistory
+from router.scheduling.ledger import Ledger
+from router.scheduling.memory import MemoryBudget, Victim
+from router.scheduling.policy.prediction import offer_to_healer, prediction_for
+from router.scheduling.policy.shortlist import LARGE_FLEET
+from router.scheduling.queue import HoldingQueue, urgency_of
 from router.scheduling.reservation import Reservation
-from router.scheduling.submission import Assignment, Submission
+from router.scheduling.shares import displaced_by, last_of
+from router.scheduling.tenant import Tenant
+from router.scheduling.walk import REFRESH_SECONDS, Walk
 from router.scheduling.warmth import is_warm
-from router.telemetry.history import DecisionHistory
-from router.tenants.accounts import Accounts
-from router.tenants.tenant import DEFAULT_TENANT, Tenant
 
-_PASS_SECONDS = 0.02  # Backlogs also drain by the clock, which no event announces.
-_COLD_PASS_SECONDS = 0.1  # Half of the backlog that a free worker may still have.
-_CROWDED_SECONDS = 60.0  # The admission rule stays on this long after the last crowding.
-_REFRESH_SECONDS = 0.5
-
-
-class Peers(Protocol):
-    """The other replicas, which mirror this one's load."""
-
-    @property
-    def count(self) -> int: ...
-    def charged(self, target: Target, seconds: float, prediction: Prediction | None) -> None: ...
-    def opened(self, reservation: Reservation) -> None: ...
-    def started(self, id: str) -> None: ...
-    def closed(self, id: str, failed: bool) -> None: ...
-    def may_hold(self, id: str) -> bool: ...
+_WALK_SECONDS = 0.04  # Backlogs also drain by the clock, which no event announces.
 
 
 class Scheduler:
-    """Owns each request from submission to release: holds it, picks its worker, counts its load.
+    """Owns the held requests and the ledger: it holds a request, or names its worker.
 
     It does no I/O and is told the time. Call `tick` at `next_wake`, and now and then besides.
     """
@@ -61,273 +45,213 @@ class Scheduler:
     ) -> None:
         self._chooser = chooser
         self._history = history
-        self._options = options
+        self.options = options
+        memory = memory or MemoryBudget(sys.maxsize)
+        memory.find_victim = self._memory_victim
         self.accounts = Accounts()
-        self.ledger = Ledger(options, self.accounts, memory or MemoryBudget(sys.maxsize))
-        self.queue = HoldingQueue(options, self.accounts)
-        self.peers: Peers | None = None
+        self.queue = HoldingQueue()
+        self.ledger = Ledger(options, memory, self.queue.note_sent, self._wake)
         self.next_wake = math.inf
         """When the held requests should next be offered workers."""
         self.on_earlier_wake: Callable[[], None] = lambda: None
         self._refreshed_at: float | None = None
 
-    def decide(self, question: Question, now: float, explain: bool = False) -> Decision:
+    @property
+    def replicas(self) -> int:
+        return 1 + self.ledger.peers.count if self.ledger.peers else 1
+
+    def decide(
+        self, question: Question, now: float, explain: bool = False, may_wait: bool = False
+    ) -> Decision:
         """Where a request would go now. This changes no load."""
         history = self._history
         started = time.perf_counter()
-        decision = self._chooser.decide(
-            question, now, explain=explain or now >= history.next_sample_at
-        )
+        explain = explain or now >= history.next_sample_at
+        decision = self._chooser.decide(question, now, explain=explain, may_wait=may_wait)
         history.decision_seconds.observe(time.perf_counter() - started)
         return decision
 
-    def submit(self, submission: Submission, now: float) -> Assignment | None:
-        """None if the request is held. Its `deliver` is then called once, from a later call."""
-        question = submission.question
-        self.accounts.check_room(question.tenant)
-        decision = self.decide(question, now)
-        if self._options.hold and submission.deliver is not None:
-            if not submission.is_retry:
-                self._note_return(decision)
-            traffic, is_ruled = decision.context.traffic, False
-            if traffic.returns.are_common:
-                self._note_crowding(decision, now)
-                is_ruled = self.is_ruled(traffic, now)
-            if self._must_wait(decision, is_ruled, now):
-                if displaced := self.queue.displaced_by(submission, decision):
-                    message = "The queue is full, and this request had to give way. Retry later."
-                    self._refuse(displaced, Overloaded("queue_full", message), now)
-                self.queue.add(submission, decision, now, is_cold=is_ruled)
-                self._wake(now)
+    def submit(
+        self, waiter: Waiter, deadline: float | None, now: float, *, is_retry: bool
+    ) -> Decision | None:
+        """None if the request is held, until its `on_turn`. With no deadline it is never held."""
+        question = waiter.question
+        may_wait = self.options.hold and deadline is not None
+        decision = self.decide(question, now, may_wait=may_wait)
+        model = self._chooser.fleet.model(decision.base_model)
+        if deadline is not None and not is_retry:
+            self._note_return(model, question, decision, now)
+        if may_wait and deadline is not None:
+            if self.options.admission and not is_retry:
+                self._note_crowding(model, decision, now)
+            gate = WorkerGate(model, self.replicas, now)
+            is_first = decision.base_model not in self.queue.by_model
+            if not ((is_first and gate.admits(decision, 0.0)) or gate.is_bypassed_by(decision)):
+                self._hold(waiter, decision, deadline, now)
                 return None
-        assignment = self._assign(submission, decision, now, 0.0)
-        self._charge_share(question.tenant, decision, took_turn=False)
-        return assignment
+        self._bill(question.tenant, decision, took_turn=False)
+        return decision
 
-    def mirror(self, reservation: Reservation, now: float) -> None:
-        """Count a request that another replica has sent."""
-        self.ledger.enter(reservation, now)
-        self.queue.note_sent(reservation.sampled_keys)
-
-    def cancel(self, submission: Submission, now: float) -> None:
-        """Forget a request if it is still held."""
-        self.queue.remove(submission)
+    def withdraw(self, waiter: Waiter, now: float) -> None:
+        """A held request's client has left."""
+        self.queue.remove_unserved(waiter, "abandoned", now)
         self._wake(now)
 
-    def charge(self, decision: Decision, now: float) -> None:
-        """Count a request whose caller will not report back: only its prefill, which drains."""
-        leg = decision.prefill or decision
-        target = leg.target
-        prompt = leg.context.prompt
+    def reserve(
+        self, question: Question, decision: Decision, now: float, *, streams: bool, expires: bool
+    ) -> Reservation:
+        """Count a request's load on its worker, until the ledger closes it."""
+        leg = decision.first_leg
+        leg.context.traffic.turn += 1
+        self._chooser.note_sent(decision, leg.seconds, None, now)
+        reservation = self.ledger.reserve(question, decision, now, streams=streams, expires=expires)
+        self._history.note(decision, now)
+        self.accounts.usage(question.tenant).prefill_seconds += leg.seconds
+        if not is_warm(leg.context):
+            leg.target.load.cold_sent_at = now
+        return reservation
+
+    def note_question(self, tenant: Tenant, decision: Decision, now: float) -> None:
+        """Count a plain question's prefill. It steers later choices, and holds nobody up."""
+        leg = decision.first_leg
+        target, prompt = leg.target, leg.context.prompt
         block_size = target.index.shape.block_size
         leg.context.traffic.turn += 1
         self._history.note(decision, now)
         if target.index.healer:
             offer_to_healer(target, prompt, now)
+        if leg.context.adapter is not None:
+            target.load.adapters.note_outside(leg.context.adapter, now)
+        if target.worker.peer_group:
+            marks = marks_of(prompt.keys(target.index.shape))
+            target.worker.peering.sessions.note(marks, prompt.length, now)
         is_cached = leg.overlap_tokens and prompt.reusable - leg.overlap_tokens < block_size
-        if is_cached and not leg.context.batch.prompts:
+        if is_cached and not (leg.context.batch.prompts or leg.pull):
             return
         seconds = leg.seconds
         prompt_id = hash(prompt.tokens[-256:] or prompt.keys(target.index.shape))
         self._chooser.note_sent(decision, seconds, prompt_id, now)
-        target.load.add_unwatched(seconds, now)
+        self.accounts.usage(tenant).prefill_seconds += seconds
+        self._bill(tenant, decision, took_turn=False)
+        target.load.note_question(seconds, now)
         prediction = None
         if not target.stream.batches:
             if prompt.length > block_size:
                 target.silence.note_request(0, now)
             if not target.worker.hears_events(target, now):
-                prediction = prediction_for(leg, self._options, now)
+                prediction = prediction_for(leg, self.options, now)
         if prediction:
             prediction.enter(target, now)
-        if self.peers:
-            self.peers.charged(target, seconds, prediction)
-
-    def first_token(self, reservation: Reservation, now: float, *, tell: bool = True) -> None:
-        """The prefill has ended. `tell` is False where the news came from another replica."""
-        if reservation.first_token_at is not None or reservation.id not in self.ledger.open:
-            return
-        learn_from_first_token(reservation, now)
-        self.ledger.end_prefill(reservation, now)
-        if self.peers and tell:
-            self.peers.started(reservation.id)
-        if lease := reservation.lease:
-            self.first_token(lease, now)
-            self.release(lease, now)
-        self._wake(now)
-
-    def release(
-        self,
-        reservation: Reservation,
-        now: float,
-        *,
-        output_tokens: int | None = None,
-        failed: bool = False,
-        tell: bool = True,
-    ) -> None:
-        """Take a request's load off its worker. A second call does nothing."""
-        if reservation.id not in self.ledger.open:
-            return
-        if output_tokens:
-            learn_from_reply(reservation, output_tokens, now)
-        self.ledger.close(reservation, now)
-        if failed:
-            reservation.retract_prediction()
-        if self.peers and tell:
-            self.peers.closed(reservation.id, failed)
-        if lease := reservation.lease:
-            self.release(lease, now, failed=failed and lease.first_token_at is None)
-        self._wake(now)
-
-    def report(
-        self, id: str, now: float, *, finished: bool, tenant: Tenant = DEFAULT_TENANT
-    ) -> None:
-        """Take a caller's word on its reservation, which another replica may have made."""
-        reservation = self.ledger.open.get(id)
-        is_known = reservation or (self.peers and self.peers.may_hold(id))
-        if not (is_known and was_handed_to(tenant, id)):
-            raise NotFound(
-                "reservation_not_found", "That reservation is unknown, released or expired."
-            )
-        if reservation:
-            self.release(reservation, now) if finished else self.first_token(reservation, now)
-        elif self.peers:  # The message that opens it is still on its way here.
-            self.peers.closed(id, False) if finished else self.peers.started(id)
+        if self.ledger.peers:
+            self.ledger.peers.added_untracked_load(target, seconds, prediction)
 
     def tick(self, now: float) -> None:
-        """Do whatever has fallen due: expiries, slow estimates, and a pass over held requests."""
+        """Do whatever has fallen due: expiries, slow estimates, and a walk down each queue."""
         last = self._refreshed_at
-        if last is None or now - last >= _REFRESH_SECONDS:
+        if last is None or now - last >= REFRESH_SECONDS:
             self._chooser.refresh(now, 0.0 if last is None else now - last)
             self.queue.expire_places(now)
             self._refreshed_at = now
-        for reservation in self.ledger.overdue(now):
-            self._history.fallbacks["reservation_expired"] += reservation.id in self.ledger.open
-            self.release(reservation, now)
-        if now >= self.next_wake:
-            self.next_wake = now + _COLD_PASS_SECONDS
-            self._refuse_overdue(now)
-            self._offer_workers(now)
-            if not self.queue.size:
-                self.next_wake = math.inf
+        if expired := self.ledger.expire(now):
+            self._history.fallbacks["reservation_expired"] += expired
+        if now < self.next_wake:
+            return
+        self.next_wake = now + _WALK_SECONDS
+        for base_model in list(self.queue.by_model):
+            self._walk(base_model, now)
+        for held in self.queue.overdue(now):
+            waited = f"{now - held.first_held_at:.0f} s"
+            message = f"No worker had room within {waited}. Retry later, or add workers."
+            self._refuse(held.waiter, Overloaded("queue_timeout", message), now)
+        if not self.queue.size:
+            self.next_wake = math.inf
 
-    @property
-    def replicas(self) -> int:
-        return 1 + self.peers.count if self.peers else 1
+    def _note_return(
+        self, model: Model, question: Question, decision: Decision, now: float
+    ) -> None:
+        """Note whether a prompt is a session's next turn, and whether its blocks were lost."""
+        if self.queue.has_place_for(question, decision):  # A resent prompt is no next turn.
+            return
+        context, traffic, shape = decision.context, model.traffic, model.shape
+        prompt = context.prompt
+        returned = traffic.returns.note(prompt.keys(shape), shape.block_size, prompt.length, now)
+        traffic.note_found(returned, context.best_tokens, shape.block_size, now)
 
-    def is_ruled(self, traffic: Traffic, now: float) -> bool:
-        """Whether the admission rule is on. It would only slow traffic that does not return."""
-        return traffic.returns.are_common and now - traffic.crowded_at < _CROWDED_SECONDS
-
-    def _note_crowding(self, decision: Decision, now: float) -> None:
-        context = decision.context
-        traffic = context.traffic
-        if now - traffic.crowded_at < _REFRESH_SECONDS:
+    def _note_crowding(self, model: Model, decision: Decision, now: float) -> None:
+        """With sessions that return and are lost, this switches the admission rule on."""
+        context, traffic = decision.context, model.traffic
+        if not traffic.returns.are_common or now - traffic.crowded_at < REFRESH_SECONDS:
             return
         waiting = self.queue.by_model.get(decision.base_model, ())
-        # The check visits every worker, so a warm request that would go at once skips it.
-        if waiting or not is_warm(context) or is_backed_up(decision, now):
-            model = self._chooser.fleet.model(decision.base_model)
-            if is_crowded(model, waiting, context.prompt.length):
-                traffic.crowded_at = now
+        # The check visits every worker, so a warm request with nothing ahead of it skips it.
+        is_clear = not waiting and is_warm(context) and not decision.first_leg.target.load.has_queue
+        if not is_clear and is_crowded(model, waiting, context.prompt.length):
+            traffic.crowded_at = now
 
-    def _note_return(self, decision: Decision) -> None:
-        # The retry of a refused request is no returning session.
-        if self._options.admission and not self.queue.has_place_for(decision):
-            context = decision.context
-            shape = self._chooser.fleet.model(decision.base_model).shape
-            prompt = context.prompt
-            context.traffic.returns.note(prompt.keys(shape), shape.block_size, prompt.length)
+    def _hold(self, waiter: Waiter, decision: Decision, deadline: float, now: float) -> None:
+        if self.queue.size >= self.options.max_held:
+            question, orders = waiter.question, self.queue.by_model.values()
+            loser = displaced_by(question.tenant, 1, orders, lambda share: len(share.waiting))
+            own = last_of(question.tenant, orders)
+            loser = loser or (own if own and own.urgency > urgency_of(question, decision) else None)
+            if loser is None:
+                self.queue.totals["refused"] += 1
+                raise Overloaded(
+                    "queue_full",
+                    f"Every worker is backed up and {self.queue.size} requests wait. "
+                    "Retry later, or add workers.",
+                )
+            message = "The queue is full, and this request had to give way. Retry later."
+            self._refuse(loser.waiter, Overloaded("queue_full", message), now)
+        self.queue.add(waiter, decision, deadline, now)
+        self._wake(now)
 
-    def _must_wait(self, decision: Decision, is_ruled: bool, now: float) -> bool:
-        has_queue = decision.base_model in self.queue.by_model
-        if not is_ruled:
-            return has_queue or is_backed_up(decision, now)
-        if passes(decision):
-            return False
-        model = self._chooser.fleet.model(decision.base_model)
-        return has_queue or not Gate(model, self.replicas, now).admits(decision, waited=0.0)
+    def _memory_victim(self, tenant: Tenant, size: int) -> Victim | None:
+        orders = self.queue.by_model.values()
+        loser = displaced_by(tenant, size, orders, lambda share: share.memory_bytes)
+        return partial(self._refuse, loser.waiter) if loser else None
+
+    def _walk(self, base_model: str, now: float) -> None:
+        try:
+            model = self._chooser.fleet.model(base_model)
+        except RouterError:
+            for held in self.queue.by_model.get(base_model, ()):
+                self._deliver(held.waiter, self._decide_alone(held.waiter, now), now)
+            return
+        gate = WorkerGate(model, self.replicas, now)
+        walk = Walk(self._chooser, model, gate, now)
+        for held, outcome in walk.outcomes(self.queue, base_model):
+            if isinstance(outcome, Decision):
+                took_turn = not gate.is_bypassed_by(outcome)
+                self._bill(held.waiter.question.tenant, outcome, took_turn=took_turn)
+                # People look held requests up, but a large fleet's costs take long to write down.
+                is_cheap = len(model.targets) <= LARGE_FLEET or now >= self._history.next_sample_at
+                if is_cheap and self._history.takes_samples:
+                    self._chooser.add_costs(held.waiter.question, outcome, now)
+            self._deliver(held.waiter, outcome, now)
+        if walk.is_cut_short:
+            self._wake(now)
+
+    def _decide_alone(self, waiter: Waiter, now: float) -> Decision | RouterError:
+        """Its base model is gone, but another may serve the alias that it asked for."""
+        try:
+            return self.decide(waiter.question, now)
+        except RouterError as error:
+            return error
+
+    def _deliver(self, waiter: Waiter, outcome: Decision | RouterError, now: float) -> None:
+        if self.queue.remove(waiter):  # An earlier delivery may have ended it.
+            waiter.on_turn(outcome, now)
+
+    def _refuse(self, waiter: Waiter, error: RouterError, now: float) -> None:
+        if self.queue.remove_unserved(waiter, "refused", now):
+            waiter.on_turn(error, now)
+
+    def _bill(self, tenant: Tenant, decision: Decision, *, took_turn: bool) -> None:
+        if order := self.queue.by_model.get(decision.base_model):
+            order.bill(tenant, decision.first_leg.seconds, took_turn=took_turn)
 
     def _wake(self, now: float) -> None:
         if self.queue.by_model and now < self.next_wake:
             self.next_wake = now
             self.on_earlier_wake()
-
-    def _refuse_overdue(self, now: float) -> None:
-        for held in self.queue.overdue(now):
-            waited = f"{self._options.max_wait_seconds:g} s"
-            message = f"No worker had room within {waited}. Retry later, or add workers."
-            self._refuse(held, Overloaded("queue_timeout", message), now)
-
-    def _refuse(self, held: HeldRequest, error: Overloaded, now: float) -> None:
-        self.queue.refused_total += 1
-        self.queue.keep_place(held, now)
-        self._deliver(held, error, now)
-
-    def _charge_share(self, tenant: Tenant, decision: Decision, *, took_turn: bool) -> None:
-        if order := self.queue.by_model.get(decision.base_model):
-            order.charge(tenant, (decision.prefill or decision).seconds, took_turn=took_turn)
-
-    def _offer_workers(self, now: float) -> None:
-        for base_model in list(self.queue.by_model):
-            walk = self._pass_for(base_model, now)
-            if isinstance(walk, HoldingPass):
-                self.next_wake = min(self.next_wake, now + _PASS_SECONDS)
-            for held, outcome in walk.outcomes(self.queue):
-                if isinstance(outcome, Decision):
-                    is_passing = isinstance(walk, AdmissionPass) and is_warm(outcome.context)
-                    self._charge_share(held.submission.tenant, outcome, took_turn=not is_passing)
-                self._deliver(held, outcome, now)
-            if walk.is_cut_short:
-                self._wake(now)
-
-    def _pass_for(self, base_model: str, now: float) -> HoldingPass | AdmissionPass:
-        with suppress(RouterError):  # The plain pass refuses the requests of a model that is gone.
-            model = self._chooser.fleet.model(base_model)
-            if model.servers and self.is_ruled(model.traffic, now):
-                return AdmissionPass(self._chooser, model, self.replicas, now)
-        return HoldingPass(self._chooser, base_model, now)
-
-    def _deliver(self, held: HeldRequest, outcome: Decision | RouterError, now: float) -> None:
-        submission = held.submission
-        if submission not in self.queue:  # An earlier delivery has cancelled it.
-            return
-        self.queue.remove(submission)
-        result: Assignment | RouterError
-        try:
-            if isinstance(outcome, RouterError):
-                raise outcome
-            result = self._assign(submission, outcome, now, now - held.held_at)
-        except RouterError as error:
-            result = error
-        assert submission.deliver is not None
-        submission.deliver(result)
-
-    def _assign(
-        self, submission: Submission, decision: Decision, now: float, held_seconds: float
-    ) -> Assignment:
-        self.ledger.check_room(expires=submission.expires)
-        first_leg = decision.prefill or decision
-        first_leg.context.traffic.turn += 1
-        self._chooser.note_sent(decision, first_leg.seconds, None, now)
-        self._history.note(decision, now)
-        if not is_warm(first_leg.context):
-            first_leg.target.load.cold_sent_at = now
-        reservation = self.ledger.reserve(
-            decision,
-            submission.question.tenant,
-            now,
-            watched=submission.watched,
-            expires=submission.expires,
-        )
-        self._announce(decision, reservation, now)
-        if decision.prefill and reservation.lease:
-            self._announce(decision.prefill, reservation.lease, now)
-        self.queue.note_sent(reservation.sampled_keys)
-        return Assignment(decision, reservation, held_seconds)
-
-    def _announce(self, leg: Decision, reservation: Reservation, now: float) -> None:
-        """Tell the index and the other replicas what is about to reach one worker."""
-        offer_to_healer(leg.target, leg.context.prompt, now)
-        reservation.predict(prediction_for(leg, self._options, now), now)
-        if self.peers:
-            self.peers.opened(reservation)

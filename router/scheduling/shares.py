@@ -1,13 +1,13 @@
 """Shares a model's prefill time, and the room in the queue, among tenants."""
 
+import bisect
 import heapq
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 from router.scheduling.held import HeldRequest
-from router.scheduling.order import ServiceOrder
-from router.tenants.tenant import Tenant
+from router.scheduling.tenant import Tenant
 
 _MAX_IDLE_SHARES = 4096
 # Limits the debt from warm requests, and the credit from waiting for one busy worker.
@@ -24,7 +24,9 @@ class Share:
     tenant: Tenant
     virtual_time: float
     """Its prefill seconds over its weight. The share with the least is served next."""
-    waiting: ServiceOrder = field(default_factory=ServiceOrder)
+    waiting: list[HeldRequest] = field(default_factory=list)
+    """In the order in which they are served."""
+    memory_bytes: int = 0
 
 
 class FairOrder:
@@ -47,12 +49,12 @@ class FairOrder:
         return bool(self.shares)
 
     def __iter__(self) -> Iterator[HeldRequest]:
-        """Requests may be charged and removed during the walk, which then goes on from there."""
+        """The walk goes on correctly if tenants are billed or requests removed during it."""
         if len(self.shares) == 1:
-            yield from next(iter(self.shares.values())).waiting
+            yield from next(iter(self.shares.values())).waiting.copy()
             return
         turns = [
-            (priority, share.virtual_time, number, 0.0, share, iter(share.waiting))
+            (priority, share.virtual_time, number, 0.0, share, iter(share.waiting.copy()))
             for number, ((priority, _), share) in enumerate(self.shares.items())
         ]
         heapq.heapify(turns)
@@ -67,20 +69,22 @@ class FairOrder:
                 heapq.heappush(turns, turn)
 
     def add(self, held: HeldRequest) -> None:
-        tenant = held.submission.tenant
+        tenant = held.waiter.question.tenant
         share = self._share(tenant)
-        share.waiting.add(held)
+        bisect.insort(share.waiting, held)
+        share.memory_bytes += held.memory_bytes
         self._idle.pop(_key(tenant), None)
         self.shares[_key(tenant)] = share
 
     def remove(self, held: HeldRequest) -> None:
-        key = _key(held.submission.tenant)
+        key = _key(held.waiter.question.tenant)
         share = self.shares[key]
-        share.waiting.remove(held)
+        del share.waiting[bisect.bisect_left(share.waiting, held)]
+        share.memory_bytes -= held.memory_bytes
         if not share.waiting:
             self._keep_idle(key, self.shares.pop(key))
 
-    def charge(self, tenant: Tenant, seconds: float, *, took_turn: bool) -> None:
+    def bill(self, tenant: Tenant, seconds: float, *, took_turn: bool) -> None:
         """Count a prefill that has gone to a worker, in its turn or past the queue."""
         share = self._share(tenant)
         clock = self._clocks.get(tenant.priority, 0.0)
@@ -118,22 +122,34 @@ def _key(tenant: Tenant) -> _ShareKey:
     return tenant.priority, tenant.name
 
 
-def displaced_by(tenant: Tenant, urgency: int, orders: Iterable[FairOrder]) -> HeldRequest | None:
-    """The held request that gives its place in a full queue to a new one, if any does.
+def displaced_by(
+    tenant: Tenant, size: int, orders: Collection[FairOrder], size_of: Callable[[Share], int]
+) -> HeldRequest | None:
+    """The held request of another tenant that gives way to a newcomer, for want of room.
 
-    That is the last of the tenant that holds most for its weight, or else a less urgent one of
-    the newcomer's own tenant. A tenant with nothing held is owed one place, whatever its weight.
+    It is the last of the tenant with the worst priority, and among those the one that holds most
+    for its weight. Every tenant keeps one held request, and one with none held is owed a place.
     """
     shares = [share for order in orders for share in order.shares.values()]
-    held: Counter[str] = Counter()
+    counts, sizes = Counter[str](), Counter[str]()
     for share in shares:
-        held[share.tenant.name] += len(share.waiting)
+        counts[share.tenant.name] += len(share.waiting)
+        sizes[share.tenant.name] += size_of(share)
 
-    def fullness(other: Tenant) -> float:
-        return held[other.name] / other.weight if held[other.name] > 1 else 0.0
+    def standing(other: Tenant, more: int = 0) -> tuple[int, float]:
+        return other.priority, (sizes[other.name] + more) / other.weight
 
-    fullest = max((share.tenant for share in shares), key=fullness, default=tenant)
-    own = (held[tenant.name] + 1) / tenant.weight if held[tenant.name] else 0.0
-    loser = fullest.name if fullness(fullest) > own else tenant.name
-    last = max((s.waiting.last for s in shares if s.tenant.name == loser), default=None)
-    return last if last and (loser != tenant.name or last.urgency > urgency) else None
+    rivals = [
+        s.tenant for s in shares if s.tenant.name != tenant.name and counts[s.tenant.name] > 1
+    ]
+    loser = max(rivals, key=standing, default=None)
+    if loser is None:
+        return None
+    is_owed = not counts[tenant.name] and size * counts[loser.name] <= sizes[loser.name]
+    return last_of(loser, orders) if is_owed or standing(loser) > standing(tenant, size) else None
+
+
+def last_of(tenant: Tenant, orders: Collection[FairOrder]) -> HeldRequest | None:
+    """The tenant's held request that would be served last."""
+    shares = (share for order in orders for share in order.shares.values())
+    return max((s.waiting[-1] for s in shares if s.tenant.name == tenant.name), default=None)

@@ -2,14 +2,14 @@
 
 import math
 
-from indexer.kernel.packed import hashes_in
-from router.load.load import SAMPLE_TOKENS, sample_keys
-from router.load.speed import prefill_work
-from router.policy.context import RoutingContext
-from router.policy.decision import Decision
+from indexer.kernel import hashes_in
+from router.fleet.load.backlog import QUEUE_SECONDS
+from router.fleet.load.load import SAMPLE_TOKENS, sample_keys
+from router.fleet.load.speed import prefill_work
+from router.scheduling.decision import Decision
+from router.scheduling.policy.context import RoutingContext
 
 _WARM_SHARE = 0.8
-_WARM_SECONDS = 0.2
 
 
 def least_prefill_seconds(context: RoutingContext) -> float:
@@ -19,9 +19,10 @@ def least_prefill_seconds(context: RoutingContext) -> float:
 
 
 def is_warm(context: RoutingContext) -> bool:
+    """It is mostly cached, or its prefill is too short to make a queue."""
     return (
         context.best_tokens >= _WARM_SHARE * context.tokens
-        or least_prefill_seconds(context) <= _WARM_SECONDS
+        or least_prefill_seconds(context) <= QUEUE_SECONDS
     )
 
 

@@ -5,9 +5,9 @@ import time
 
 from indexer.kernel import release_free_memory
 from router.fleet.fleet import Fleet
-from router.policy.conversations import Conversations
-from router.prefixes.warmer import Warmer
+from router.membership.warmer import Warmer
 from router.prompts.reader import PromptReader
+from router.scheduling.policy.conversations import Conversations
 
 TICK_SECONDS = 0.1
 _SLOW_SECONDS = 0.5

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from router.scheduling.pressure import pressures
+from router.scheduling.pressure import pressures, tier_tokens_needed
 from router.service.service import Service
 from router.telemetry.problems import Problem
 
@@ -20,7 +20,7 @@ def router_problems(service: Service) -> Iterator[Problem]:
             f"{service.empty_api_key} is empty, so the router runs without that key. "
             "Give it a key, or remove it if none is meant.",
         )
-    if limit := service.tracking.limits.problem(time.monotonic()):
+    if limit := service.requests.limits.problem(time.monotonic()):
         yield Problem("router_limit", limit)
     yield from _oversubscriptions(service)
     if service.replica and service.replica.link.error:
@@ -28,6 +28,12 @@ def router_problems(service: Service) -> Iterator[Problem]:
             "redis_down",
             f"{service.replica.link.error}. Routing goes on, but changes are refused and other "
             "replicas' load is unseen. Check --redis-url.",
+        )
+    if service.replica and (denial := service.replica.link.denial):
+        yield Problem(
+            "redis_denied",
+            f"{denial}. Routing goes on. Give the user the commands that docs/redis.md lists, "
+            "and the keys and channels that start with redis_prefix.",
         )
     if service.replica and service.replica.link.is_full:
         yield Problem(
@@ -65,11 +71,23 @@ def router_problems(service: Service) -> Iterator[Problem]:
 
 def _oversubscriptions(service: Service) -> Iterator[Problem]:
     for pressure in pressures(service.fleet, service.scheduler, time.monotonic()):
-        if pressure.is_oversubscribed:
-            yield Problem(
-                "caches_oversubscribed",
-                f"The sessions of {pressure.model} no longer fit in its workers' caches. Cached "
-                f"ones keep running, while {pressure.cold_requests:,} cold request(s) wait, the "
-                f"longest for {pressure.longest_wait_seconds:.0f} s. "
-                "More workers or CPU offload would help.",
+        if not pressure.is_oversubscribed:
+            continue
+        if pressure.is_admission_on:
+            effect = (
+                f"Cached ones keep running, while {pressure.cold_requests:,} cold request(s) wait, "
+                f"the longest for {pressure.longest_wait_seconds:.0f} s."
             )
+        else:
+            flag = "--no-admission" if service.options.hold else "--no-hold"
+            effect = (
+                "They evict each other, so most turns are computed anew. Switch admission on: "
+                f"start the router without {flag}."
+            )
+        needed = tier_tokens_needed(service.fleet.model(pressure.model), time.monotonic())
+        yield Problem(
+            "caches_oversubscribed",
+            f"The sessions of {pressure.model} no longer fit in its workers' caches. {effect} "
+            f"Add workers, or give each rank a CPU tier of about {round(needed, -3) or needed:,} "
+            "tokens, which would hold the sessions of the last five minutes.",
+        )

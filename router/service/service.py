@@ -8,47 +8,44 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from indexer.blocks.index import BYTES_PER_BLOCK, Index
-from indexer.events.model import Batch, Outcome
-from indexer.ingest.stream import TooManyRanks
-from indexer.ingest.subscriber import new_context
-from router.config.options import RouterOptions
-from router.core.errors import BadInput
-from router.core.machine import memory_bytes
-from router.core.memory import MemoryBudget, default_budget_bytes
-from router.core.tasks import Tasks, repeat
-from router.fleet.client import new_http_session
+from indexer import BYTES_PER_BLOCK, Batch, Index, Outcome, TooManyRanks, new_context
+from router.engines.client import new_http_session
+from router.errors import BadInput
 from router.fleet.fleet import Fleet
 from router.fleet.spec import WorkerSpec
 from router.fleet.worker import Worker
+from router.machine import memory_bytes
 from router.membership.discovery import Found, discoveries
 from router.membership.monitor import MonitorDependencies
+from router.membership.prefixes import Catalog
 from router.membership.registry import WorkerRegistry
 from router.membership.supervisor import Supervisor
-from router.policy.conversations import Conversations
-from router.prefixes.catalog import Catalog
-from router.prefixes.warmer import PAUSE_SECONDS, Warmer
+from router.membership.warmer import PAUSE_SECONDS, Warmer
+from router.options import RouterOptions
 from router.prompts.body import BodyParser
 from router.prompts.reader import PromptReader
 from router.prompts.request import PromptBuilder
-from router.responses.homes import ResponseHomes
-from router.responses.keeper import SAVE_SECONDS, HomeFile, HomeKeeper, HomeLog
-from router.responses.search import HomeSearch
+from router.requests.request import RequestDependencies
+from router.requests.responses.homes import ResponseHomes
+from router.requests.responses.search import HomeSearch
+from router.requests.tenants.directory import TenantDirectory
 from router.scheduling.chooser import Chooser
 from router.scheduling.clock import SchedulerClock
+from router.scheduling.history import HISTORY_STEP_SECONDS, DecisionHistory
+from router.scheduling.memory import MemoryBudget, default_budget_bytes
+from router.scheduling.policy.conversations import Conversations
 from router.scheduling.scheduler import Scheduler
-from router.scheduling.tracker import TrackerDependencies
 from router.service.housekeeping import TICK_SECONDS, Housekeeping
 from router.state.folder import Folder
+from router.state.homes import SAVE_SECONDS, HomeFile, HomeKeeper, HomeLog
 from router.state.records import Records, StoreDown
 from router.state.snapshots import Snapshots
-from router.telemetry.history import HISTORY_STEP_SECONDS, DecisionHistory
+from router.tasks import Tasks, repeat
 from router.telemetry.recorder import Recorder
 from router.telemetry.requests.journal import RequestJournal
-from router.tenants.directory import TenantDirectory
 
 if TYPE_CHECKING:
-    from router.replicas.replica import Replica
+    from router.state.replicas.replica import Replica
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.02
@@ -98,7 +95,7 @@ class Service:
             self.index, options.affinity_seconds, options.prediction_seconds
         )
         self.parser = BodyParser(self.fleet, self.prompts, self.homes, conversations)
-        self.tracking = TrackerDependencies(
+        self.requests = RequestDependencies(
             self.scheduler,
             self.fleet,
             self.history,
@@ -119,7 +116,8 @@ class Service:
             self.snapshots.restore,
             self._on_join,
             self.warmer.worker_down,
-            limits=self.tracking.limits,
+            tenants=self.tenants,
+            limits=self.requests.limits,
             fallbacks=self.history.fallbacks,
         )
         self.supervisor = Supervisor(dependencies, self.http, self.snapshots.retire)
@@ -182,7 +180,9 @@ class Service:
     def _join_replicas(self) -> "Replica | None":
         if self.options.redis_url is None:
             return None
-        from router.replicas.replica import Replica  # A lone router need not load Redis's client.
+        from router.state.replicas.replica import (
+            Replica,
+        )  # A lone router need not load Redis's client.
 
         url = self.options.redis_url.get_secret_value()
         return Replica(url, self.options.redis_prefix, self.fleet, self.scheduler, self.homes)

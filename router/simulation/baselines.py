@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from router.fleet.worker import Target
-from router.policy.context import Costs, Policy, RoutingContext
+from router.scheduling.policy.context import Costs, Policy, RoutingContext
 from router.simulation.engine import Hardware, SimulatedEngine
 from router.telemetry.trace import TRACE_BLOCK
 

@@ -51,9 +51,6 @@ class PrefixCache:
             else:
                 idle[block] = None
 
-    def clear_idle(self) -> None:
-        self._idle.clear()
-
     def _pin(self, blocks: Sequence[int]) -> None:
         users, idle = self._users, self._idle
         for block in blocks:

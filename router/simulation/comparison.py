@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from router.simulation.clients import ClientMix
 from router.simulation.engine import HARDWARE, Hardware
 from router.simulation.results import Result
 from router.simulation.run import NothingCounted, Simulation
-from router.simulation.sessions import ClosedLoop, Session, sessions_of
+from router.simulation.sessions import ClosedLoop, sessions_of
 from router.simulation.workload import Arrival, OpenLoop, arrivals_of, pooled_hit_rate
 from router.telemetry.trace import TRACE_BLOCK, TraceRequest
 
@@ -32,10 +34,15 @@ class Setup(NamedTuple):
     hold: bool
     admission: bool
     seconds: float
+    speed: float = 1.0
+    clients: ClientMix = ClientMix()
+    network_gbits: float | None = None
+    """Set where workers pull from each other."""
+    replace_seconds: float | None = None
 
     @property
     def hardware(self) -> Hardware:
-        preset = HARDWARE[self.preset]
+        preset = HARDWARE[self.preset].at_speed(self.speed)
         cache_tokens = self.cache_tokens or preset.cache_tokens
         return preset._replace(cache_tokens=cache_tokens, cpu_tokens=self.cpu_tokens)
 
@@ -83,29 +90,12 @@ def compare(
                 f"--users plays sessions, and no line of {setup.trace} has a session_id."
             )
         sessions = sessions_of(requests)
-        return [_compare_sessions(setup, sessions, names, count, progress) for count in users]
+        loops = {count: partial(ClosedLoop, sessions, count, setup.seconds) for count in users}
+        return [_compare(setup, names, count, loop, progress) for count, loop in loops.items()]
     if any(request.timestamp is None for request in requests):
         raise BadOption(f"{setup.trace} has lines with no timestamp. Play it with --users N.")
     arrivals = arrivals_of(requests, setup.rate)
-    return [_compare(setup, names, None, lambda: OpenLoop(arrivals), progress)]
-
-
-def _compare_sessions(
-    setup: Setup,
-    sessions: Sequence[Session],
-    names: Sequence[str],
-    users: int,
-    progress: ShowProgress,
-) -> Comparison:
-    try:
-        return _compare(
-            setup, names, users, lambda: ClosedLoop(sessions, users, setup.seconds), progress
-        )
-    except NothingCounted:
-        raise BadOption(
-            f"With {users:,} users, no turn began in the last three quarters of "
-            f"{setup.seconds:,g} s. Raise --seconds."
-        ) from None
+    return [_compare(setup, names, None, partial(OpenLoop, arrivals), progress)]
 
 
 def _compare(
@@ -122,10 +112,24 @@ def _compare(
         load = f" with {users:,} users" if users else ""
         workload = new_workload()
         simulation = Simulation(
-            name, [hardware] * setup.workers, hold=setup.hold, admission=setup.admission
+            name,
+            [hardware] * setup.workers,
+            hold=setup.hold,
+            admission=setup.admission,
+            client_of=setup.clients.client_of,
+            network_gbits=setup.network_gbits,
+            replace_seconds=setup.replace_seconds,
         )
-        with progress(f"Simulating {name}{load} ({number} of {len(names)})") as show:
-            results[name] = simulation.play(workload, show)
+        try:
+            with progress(f"Simulating {name}{load} ({number} of {len(names)})") as show:
+                results[name] = simulation.play(workload, show)
+        except NothingCounted:
+            raise BadOption(
+                f"With {users:,} users, no turn was served from the last three quarters of "
+                f"{setup.seconds:,g} s. Raise --seconds, or --give-up if it is set."
+                if users
+                else "Every client gave up before its reply. Raise --give-up."
+            ) from None
         arrivals = arrivals or workload.counted
     tokens = setup.workers * max(hardware.cache_tokens, hardware.cpu_tokens)
     return Comparison(setup, users, arrivals, pooled_hit_rate(arrivals, tokens), results)

@@ -3,13 +3,14 @@
 import heapq
 import itertools
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from indexer.events.model import Event, Removed, Stored
-from indexer.kernel.packed import pack_hashes
+from indexer import Event, Removed, Stored
+from indexer.kernel import pack_hashes
+from router.engines.gauges import Gauges
 from router.simulation.cache import PrefixCache
 from router.simulation.offload import CpuTier
 from router.telemetry.trace import TRACE_BLOCK
@@ -29,6 +30,12 @@ class Hardware(NamedTuple):
     load: float = 0.0
     """The seconds to copy a token's KV from the CPU tier to the GPU."""
     cpu_tokens: int = 0
+    token_bytes: int = 0
+    """The size of a token's KV."""
+
+    def at_speed(self, speed: float) -> "Hardware":
+        step, token, pair, read = (seconds / speed for seconds in self[:4])
+        return self._replace(step=step, token=token, pair=pair, read=read, load=self.load / speed)
 
     def seconds_alone(self, cached: int, length: int, output: int) -> float:
         """What a request takes on an idle worker."""
@@ -40,8 +47,8 @@ class Hardware(NamedTuple):
 
 # Estimates from the hardware's specifications, not measurements.
 HARDWARE = {
-    "8b": Hardware(6e-3, 27e-6, 1.2e-9, 47e-9, 430_000, 5e-6),
-    "70b": Hardware(10e-3, 42e-6, 0.75e-9, 15e-9, 1_300_000, 2e-6),
+    "8b": Hardware(6e-3, 27e-6, 1.2e-9, 47e-9, 430_000, 5e-6, token_bytes=128 << 10),
+    "70b": Hardware(10e-3, 42e-6, 0.75e-9, 15e-9, 1_300_000, 2e-6, token_bytes=320 << 10),
 }
 
 
@@ -58,6 +65,7 @@ class Job:
     cached: int = 0
     computed: int = 0
     private_blocks: int = 0
+    began_at: float = math.nan
     first_token_at: float = math.nan
     finished_at: float = math.nan
 
@@ -84,6 +92,8 @@ class SimulatedEngine:
         self._cpu = CpuTier(hardware.cpu_tokens // TRACE_BLOCK) if hardware.cpu_tokens else None
         self._loading_seconds = 0.0
         self.waiting: deque[Job] = deque()
+        self.pulling: set[Job] = set()
+        """Those whose prefix is on its way from a peer. vLLM counts them as waiting."""
         self.events: list[Event] = []
         self.busy_until = math.inf
         self._prefilling: list[Job] = []
@@ -91,13 +101,46 @@ class SimulatedEngine:
         self._steps = self._kv_tokens = 0
         self._plan: _Plan | None = None
         self._order = itertools.count()
+        self._aborted: list[Job] = []
+        self._timings: defaultdict[str, float] = defaultdict(float)
 
     @property
     def running(self) -> int:
         return len(self._prefilling) + len(self._decoding)
 
+    def gauges(self) -> Gauges:
+        waiting = len(self.waiting) + len(self.pulling)
+        return Gauges({0: self.running}, {0: waiting}, timings=dict(self._timings))
+
     def submit(self, job: Job, now: float) -> None:
         self.waiting.append(job)
+        self._replan(now)
+
+    def offer_to(self, puller: "SimulatedEngine", job: Job) -> tuple[int, int]:
+        """The range of the job's blocks that the puller lacks, and that this CPU tier has."""
+        assert self._cpu and puller._cpu
+        reusable = job.blocks[: (job.length - 1) // TRACE_BLOCK]
+        start = puller._cpu.reach(reusable, puller.cache.hit_blocks(reusable))
+        return start, self._cpu.reach(reusable, start)
+
+    def end_pull(self, job: Job, blocks: int, now: float) -> None:
+        """The job's first blocks have arrived in the CPU tier, so it joins the queue."""
+        if self._cpu and job in self.pulling:
+            self.pulling.remove(job)
+            self.events += self._cpu.store(job.blocks[:blocks])
+            self.submit(job, now)
+
+    def abort(self, job: Job, now: float) -> None:
+        """Its client has left. A running job is dropped when the step under way has ended."""
+        if job in self.pulling:
+            self.pulling.remove(job)
+        elif job in self.waiting:
+            self.waiting.remove(job)
+        else:
+            self._aborted.append(job)
+            self._replan(now)
+
+    def _replan(self, now: float) -> None:
         plan = self._plan
         if plan is None:
             self._start_plan(now)
@@ -111,6 +154,7 @@ class SimulatedEngine:
         assert plan is not None
         self._steps += plan.steps
         self._kv_tokens += plan.steps * len(self._decoding)
+        self._drop_aborted(plan)
         for job, tokens in plan.chunks:
             self._cache_chunk(job, tokens)
             if job.computed == job.length:
@@ -127,15 +171,37 @@ class SimulatedEngine:
             job.finished_at = now
             self._kv_tokens -= job.length + job.output
             self.cache.release(job.blocks, job.private_blocks)
+            self._note_timings(job)
             observer.finished(job, now)
         self._start_plan(now)
+
+    def _drop_aborted(self, plan: _Plan) -> None:
+        for job in self._aborted:
+            if job in self._prefilling:
+                self._prefilling.remove(job)
+                plan.chunks = [chunk for chunk in plan.chunks if chunk[0] is not job]
+            else:
+                entry = next(entry for entry in self._decoding if entry[2] is job)
+                self._decoding.remove(entry)
+                heapq.heapify(self._decoding)
+                self._kv_tokens -= job.length + job.output - (entry[0] - self._steps)
+            self.cache.release(job.blocks[: job.computed // TRACE_BLOCK], job.private_blocks)
+        self._aborted.clear()
+
+    def _note_timings(self, job: Job) -> None:
+        timings = self._timings
+        timings["requests"] += 1
+        timings["prefill_seconds"] += job.first_token_at - job.began_at
+        timings["prefill_tokens"] += job.length - job.cached
+        timings["decode_seconds"] += job.finished_at - job.first_token_at
+        timings["output_tokens"] += job.output
 
     def _start_plan(self, now: float) -> None:
         hardware, decoding = self._hardware, len(self._decoding)
         seconds = hardware.step + hardware.token * decoding + hardware.read * self._kv_tokens
         chunks: list[tuple[Job, int]] = []
         budget = CHUNK_TOKENS - decoding
-        while budget > 0 and (len(chunks) < len(self._prefilling) or self._admit_next()):
+        while budget > 0 and (len(chunks) < len(self._prefilling) or self._admit_next(now)):
             job = self._prefilling[len(chunks)]
             tokens = min(budget, job.length - job.computed)
             seconds += tokens * (hardware.token + hardware.pair * (job.computed + tokens / 2))
@@ -153,7 +219,7 @@ class SimulatedEngine:
             now + self._plan.steps * self._plan.step_seconds if self._plan else math.inf
         )
 
-    def _admit_next(self) -> bool:
+    def _admit_next(self, now: float) -> bool:
         if not self.waiting or self.running >= MAX_RUNNING:
             return False
         job = self.waiting[0]
@@ -166,6 +232,7 @@ class SimulatedEngine:
             self.events.append(Removed(pack_hashes(evicted)))
         job.cached = job.computed = len(hits) * TRACE_BLOCK
         job.private_blocks = fresh
+        job.began_at = now
         if self._cpu:
             reusable = job.blocks[: (job.length - 1) // TRACE_BLOCK]
             loaded = self._cpu.reach(reusable, len(hits)) * TRACE_BLOCK - job.cached

@@ -3,8 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from indexer.events.model import Event, Removed, Stored
-from indexer.kernel.packed import pack_hashes
+from indexer import Event, Removed, Stored
+from indexer.kernel import pack_hashes
 from router.telemetry.trace import TRACE_BLOCK
 
 
@@ -21,14 +21,18 @@ class CpuTier:
             start += 1
         return start
 
-    def store(self, blocks: Sequence[int]) -> list[Event]:
+    def keep(self, blocks: Sequence[int]) -> tuple[list[int], list[int]]:
+        """Return those that are new, and the blocks that were evicted for them."""
         blocks = blocks[: self._capacity]
-        new = pack_hashes(block for block in blocks if block not in self._blocks)
+        new = [block for block in blocks if block not in self._blocks]
         for block in reversed(blocks):  # Leaves are evicted before their parents.
             self._blocks[block] = None
             self._blocks.move_to_end(block)
         excess = len(self._blocks) - self._capacity
-        evicted = pack_hashes(self._blocks.popitem(last=False)[0] for _ in range(excess))
+        return new, [self._blocks.popitem(last=False)[0] for _ in range(excess)]
+
+    def store(self, blocks: Sequence[int]) -> list[Event]:
+        new, evicted = map(pack_hashes, self.keep(blocks))
         events: list[Event] = []
         if new:
             events.append(Stored(new, block_size=TRACE_BLOCK, dense=True, medium="CPU", keys=new))

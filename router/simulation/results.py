@@ -15,6 +15,8 @@ class Result:
     hit_rate: float
     tpot_mean_s: float
     rejected: int
+    abandoned: int
+    """Tries whose client gave up."""
     sorted_ttfts: list[float]
     served: list[int]
     """Requests, by worker."""
@@ -23,13 +25,16 @@ class Result:
     """Elapsed time, pauses included, over the time alone on a worker with a perfect cache."""
 
     @classmethod
-    def of(cls, jobs: Sequence[Job], rejected: int, served: list[int], rate: float) -> "Result":
+    def of(
+        cls, jobs: Sequence[Job], rejected: int, abandoned: int, served: list[int], rate: float
+    ) -> "Result":
         tpots = [(j.finished_at - j.first_token_at) / (j.output - 1) for j in jobs if j.output > 1]
         elapsed = sum(job.pause + job.finished_at - job.arrived_at for job in jobs)
         return cls(
             sum(job.cached for job in jobs) / sum(job.length for job in jobs),
             statistics.fmean(tpots) if tpots else 0.0,
             rejected,
+            abandoned,
             sorted(job.first_token_at - job.arrived_at for job in jobs),
             served,
             rate,

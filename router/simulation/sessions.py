@@ -8,8 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from indexer.kernel import chain_keys
-from indexer.kernel.packed import HASH_BYTES, hashes_in, pack_hashes
+from indexer.kernel import HASH_BYTES, chain_keys, hashes_in, pack_hashes
 from router.simulation.workload import Arrival, block_hashes, leading_blocks_in
 from router.telemetry.trace import TRACE_BLOCK, TraceRequest
 
@@ -94,7 +93,8 @@ class ClosedLoop:
 
     @property
     def is_over(self) -> bool:
-        return self._now >= self._seconds and not self._unfinished
+        is_hopeless = self._now >= 2 * _LONGEST_RUNS * self._seconds  # Clients may always give up.
+        return self._now >= self._seconds and (not self._unfinished or is_hopeless)
 
     @property
     def progress(self) -> float:
@@ -103,6 +103,10 @@ class ClosedLoop:
     @property
     def turns_a_second(self) -> float:
         return self._ended / (self._seconds - self._start)
+
+    @property
+    def counted_span(self) -> tuple[float, float]:
+        return self._start, self._seconds
 
     def take(self) -> Arrival:
         self._now, _, arrival = heapq.heappop(self._upcoming)

@@ -7,8 +7,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from indexer.kernel import chain_keys, xxh3
-from indexer.kernel.packed import hashes_in, pack_hashes
+from indexer.kernel import chain_keys, hashes_in, pack_hashes, xxh3
 from router.simulation.cache import PrefixCache
 from router.telemetry.trace import TRACE_BLOCK, TraceRequest
 
@@ -37,6 +36,8 @@ class Workload(Protocol):
     def progress(self) -> float: ...
     @property
     def turns_a_second(self) -> float: ...
+    @property
+    def counted_span(self) -> tuple[float, float]: ...
     def take(self) -> Arrival: ...
     def counts(self, arrival: Arrival) -> bool: ...
     def on_refused(self, arrival: Arrival, now: float) -> None: ...
@@ -68,6 +69,10 @@ class OpenLoop:
     @property
     def turns_a_second(self) -> float:
         return self._finished / self._finished_at
+
+    @property
+    def counted_span(self) -> tuple[float, float]:
+        return 0.0, self.counted[-1].at if self.counted else 0.0
 
     def take(self) -> Arrival:
         self._taken += 1

@@ -12,8 +12,8 @@ from typing import TypeVar
 
 import msgspec
 
-from indexer.events.decode import DECODE_ERRORS
-from router.core.errors import CannotStart
+from indexer import DECODE_ERRORS
+from router.errors import CannotStart
 from router.state.records import Record, StoreDown, decode_record
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
-from router.core.errors import Unavailable
+from router.errors import Unavailable
 
 FORMAT = 1
 Kind = Literal["worker", "prefix"]

@@ -8,8 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
-from indexer.ingest.snapshot import BadSnapshot, Reader, Snapshot, capture
-from indexer.ingest.stream import TooManyRanks
+from indexer import BadSnapshot, Snapshot, SnapshotReader, TooManyRanks, capture
 from router.fleet.fleet import Fleet
 from router.fleet.worker import Worker
 from router.state.records import StoreDown
@@ -210,7 +209,7 @@ class Snapshots:
 
 
 async def _read(store: SnapshotStore, name: str) -> Snapshot:
-    reader = Reader()
+    reader = SnapshotReader()
     async for chunk in store.read_snapshot(name):
         reader.feed(chunk)
     return reader.finish()

@@ -1,1 +1,1 @@
-"""What the router did: decision history, workers' problems and recorded traces."""
+"""What the router did: each request's record, workers' problems and recorded traces."""

@@ -16,8 +16,18 @@ class Problem(NamedTuple):
 
 
 def problems_of(worker: Worker, now: float) -> list[Problem]:
+    if _is_in_maintenance(worker):
+        return []
     found = [*_reach(worker), *_events(worker, now), *_hits(worker), *_pool(worker)]
+    found += _peer(worker, now)
     return found + [Problem(*notice) for notice in worker.notices.items()]
+
+
+def _is_in_maintenance(worker: Worker) -> bool:
+    """A worker is drained so that its engine can be stopped, and then that is no fault."""
+    health = worker.health
+    is_down = not health.passed_last_check and not health.key_refused
+    return worker.spec.draining and not worker.is_unready and is_down
 
 
 def _reach(worker: Worker) -> Iterator[Problem]:
@@ -32,13 +42,19 @@ def _reach(worker: Worker) -> Iterator[Problem]:
         yield Problem(
             "stalled",
             "It passes its health check, but has work and generates nothing. Check the engine's "
-            "log, and restart it. If it is only slow or paused, raise stall_seconds.",
+            "log, and restart it. If it is only slow, raise stall_seconds.",
         )
     elif health.is_broken and health.up:
         yield Problem(
             "failing",
             f"Its last {health.strikes} requests failed ({health.last_strike}). It gets traffic "
             "because too few workers are left, or to see if it has recovered. Check its log.",
+        )
+    elif health.error and health.answers:
+        yield Problem(
+            "failing",
+            f"{worker.spec.url} answers with errors, so it takes no traffic: {health.error}. "
+            "Check the engine's log. It is tried again by itself.",
         )
     elif health.error:
         yield Problem(
@@ -78,7 +94,7 @@ def _events(worker: Worker, now: float) -> Iterator[Problem]:
     # An engine that caches nothing has nothing to announce.
     fix = worker.engine.events_fix if worker.caches_prefixes else None
     targets = worker.targets
-    is_known_off = worker.engine.name != "other" and worker.facts and not worker.followers
+    is_known_off = worker.facts and worker.facts.engine and not worker.followers
     silent = [t for t in targets if t.silence.is_suspect(t.stream.batches, now)]
     if fix and silent:
         cause = f" {why_unconnected(worker)}".rstrip()
@@ -124,23 +140,42 @@ def _events(worker: Worker, now: float) -> Iterator[Problem]:
 def _hits(worker: Worker) -> Iterator[Problem]:
     accuracy = worker.accuracy
     if accuracy.replies_disagree or accuracy.counters_disagree:
-        witness = "replies" if accuracy.replies_disagree else "hit counters"
+        evidence = "replies" if accuracy.replies_disagree else "hit counters"
+        cause = (
+            "It is overloaded: cached prompts are evicted while their requests wait in its "
+            "queue. Add workers or send it less, and keep admission on."
+            if accuracy.blames_overload
+            else f"Run `kvrouter doctor --worker {worker.spec.url}`; the usual causes are lost "
+            "events, another tokenizer, and kv_cache_report_mode full without the worker's "
+            "`report_mode`."
+        )
         yield Problem(
-            "predictions_miss",
-            f"The engine's {witness} disagree with the predicted hits. Run `kvrouter doctor "
-            f"--worker {worker.spec.url}`; the usual causes are lost events, another tokenizer, "
-            "and kv_cache_report_mode full without the worker's `report_mode`.",
+            "predictions_miss", f"The engine's {evidence} disagree with the predicted hits. {cause}"
+        )
+
+
+def _peer(worker: Worker, now: float) -> Iterator[Problem]:
+    if worker.spec.peer and not worker.peer_group:
+        yield Problem("peer_ignored", "Only vLLM can pull from a peer. Remove its `peer`.")
+    avoided = {id: last for id, last in worker.peering.avoided.items() if now < last.until}
+    if avoided:
+        id, last = next(iter(avoided.items()))
+        yield Problem(
+            "pulls_failing",
+            f"A pull from {id} {'was slow' if last.cause == 'slow' else 'missed'}, so this worker "
+            f"computes those prefixes itself for {last.until - now:.0f} s. If that recurs, run "
+            "`kvrouter doctor` on both workers, with --peer-port.",
         )
 
 
 def _pool(worker: Worker) -> Iterator[Problem]:
-    if worker.pool and worker.pool.error:
-        master = worker.pool.pool.layout.master
+    pool, layout = worker.streams.traits.pool, worker.spec.pool
+    if pool and layout and pool.error:
         yield Problem(
             "pool_unreachable",
-            f"The pool's master at {master} failed: {worker.pool.error}. Name its HTTP port.",
+            f"The pool's master at {layout.master} failed: {pool.error}. Name its HTTP port.",
         )
-    if worker.pool and worker.pool.pool.saw_short_hashes:
+    if pool and pool.saw_short_hashes:
         yield Problem(
             "pool_needs_full_hashes",
             "Pool keys need full hashes. Start vLLM with VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES=0.",

@@ -8,11 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from indexer.events.model import Shape
-from indexer.kernel import xxh3
-from indexer.kernel.packed import HASH_BYTES, TOKEN_BYTES
-from indexer.keys.prompt import Prompt
-from router.core.errors import CannotStart
+from indexer import Prompt, Shape
+from indexer.kernel import HASH_BYTES, TOKEN_BYTES, xxh3
+from router.errors import CannotStart
 from router.telemetry.sessions import SessionFinder
 from router.telemetry.trace import TRACE_BLOCK, TraceRequest
 

@@ -4,9 +4,8 @@ import itertools
 import secrets
 from collections import OrderedDict
 
-from indexer.events.model import Shape
-from indexer.kernel.packed import hashes_in
-from indexer.keys.prompt import Prompt
+from indexer import Prompt, Shape
+from indexer.kernel import hashes_in
 
 _SHAPE = Shape(64)
 _TEMPLATE_TOKENS = 16  # A chat's prompt ends in a cue for the reply, which a next turn may lack.

@@ -21,7 +21,8 @@ async def hit_rate(start_process, start_worker, replicas, *flags):
     async def user(rng):
         for _ in range(3):
             chats = [list(range(rng.randrange(3), 256)) for _ in range(4)]
-            for _, tokens in itertools.product(range(6), chats):
+            # In a fixed order, users in step would let round-robin return each chat to its worker.
+            for tokens in [chat for _ in range(6) for chat in rng.sample(chats, len(chats))]:
                 tokens += rng.choices(range(50_000), k=200)
                 body = {"model": "demo", "prompt": tokens, "stream": True}
                 assert (await next(in_turn).post(COMPLETIONS, body)).status == 200

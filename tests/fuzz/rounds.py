@@ -62,9 +62,10 @@ def fuzz_events(rng, rig, tally):
         with Fenced(inputs.mutate(rng, inputs.random_batch(rng))) as payload:
             tally["batches split" if check_split_batch(payload) else "batches refused"] += 1
             try:
-                tally["events applied"] += rig.send_payload(payload).applied
+                applied, _ = rig.send_payload(payload)
             except BadBatch:
                 continue
+        tally["events applied"] += applied
         rig.views(KNOWN)
 
 

@@ -8,6 +8,7 @@ from indexer.blocks.rank import EngineTraits
 from indexer.blocks.tables import EXPECTED, NO_MATCH
 from indexer.events.decode import decode_batch
 from indexer.ingest import snapshot
+from indexer.ingest.keyed import as_keys_in_slices
 from indexer.ingest.stream import Stream
 from indexer.kernel.packed import pack_tokens
 from indexer.keys.prompt import Media, Prompt
@@ -28,6 +29,10 @@ def match(index, stream, prompt):
     return Matcher(index, index.ranks.values()).match(prompt).get(stream.rank.id, NO_MATCH)
 
 
+def as_keys(events, rank):
+    return [event for part in as_keys_in_slices(events, rank) for event in part]
+
+
 class Rig:
     """Questions get one more token, so that every block of the given ones can be a hit."""
 
@@ -41,7 +46,8 @@ class Rig:
 
     def send_payload(self, payload, seq=None, now=0.0):
         seq = self.stream.next_seq if seq is None else seq
-        return self.stream.apply(decode_batch(payload), seq, now)
+        applied, skipped = self.stream.apply(decode_batch(payload), seq, now)
+        return applied, sum(skipped.values())
 
     def views(self, tokens, **identity):
         return match(self.index, self.stream, prompt_of([*tokens, 0], **identity))
@@ -65,7 +71,7 @@ class Rig:
 
 
 def read_snapshot(data, piece=1 << 16):
-    reader = snapshot.Reader()
+    reader = snapshot.SnapshotReader()
     for at in range(0, len(data), piece):
         reader.feed(data[at : at + piece])
     return reader.finish()

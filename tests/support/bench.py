@@ -6,14 +6,21 @@ from indexer.blocks.index import Index
 from indexer.events.model import Batch, Removed, Stored
 from indexer.kernel.packed import pack_hashes, pack_tokens
 from indexer.keys.prompt import Prompt
-from router.config.options import RouterOptions
+from router.engines.apis import COMPLETIONS
+from router.engines.gauges import Gauges
+from router.engines.usage import Usage
 from router.fleet.fleet import Fleet
+from router.fleet.readings import note_reading
 from router.fleet.spec import WorkerSpec
-from router.policy.decision import Question
+from router.options import RouterOptions
+from router.requests.parsed import ParsedRequest
+from router.requests.request import Request, RequestDependencies
+from router.requests.responses.homes import ResponseHomes
 from router.scheduling.chooser import Chooser
+from router.scheduling.decision import Question
+from router.scheduling.history import DecisionHistory
 from router.scheduling.scheduler import Scheduler
-from router.scheduling.submission import Submission
-from router.telemetry.history import DecisionHistory
+from router.scheduling.tenant import DEFAULT_TENANT
 
 BLOCK = 16
 
@@ -26,12 +33,15 @@ class Bench:
         self.history = DecisionHistory(self.fleet)
         self.use(Chooser(self.fleet, self.options.policy))
         self._tokens, self._hashes = itertools.count(1), itertools.count(1)
+        self.owners = {}
         for id in workers:
             self.add(id)
 
     def use(self, chooser):
         self.chooser = chooser
         self.scheduler = Scheduler(chooser, self.history, self.options)
+        self.ledger = self.scheduler.ledger
+        self.parts = RequestDependencies(self.scheduler, self.fleet, self.history, ResponseHomes())
         self.scheduler.tick(self.now)
 
     def add(self, id, **fields):
@@ -70,14 +80,38 @@ class Bench:
     def ask(self, tokens, **options):
         """A plain question, as a caller in a tight loop sends it."""
         decision = self.decide(tokens, **options)
-        self.scheduler.charge(decision, self.now)
+        self.scheduler.note_question(options.get("tenant", DEFAULT_TENANT), decision, self.now)
         self.now += 0.001
         return decision.target.worker.id
 
-    def reserve(self, tokens, on=None, watched=True, expires=False, **options):
-        question = self.question(tokens, bound_to=on, **options)
-        submission = Submission(question, watched, expires=expires)
-        return self.scheduler.submit(submission, self.now).reservation
+    def request(self, tokens, api=COMPLETIONS, streams=True, wait=None, expires=False, **options):
+        """A request that has not been submitted. With `wait` it may be held."""
+        parsed = ParsedRequest(api, self.question(tokens, **options), streams and not expires)
+        return Request(self.parts, parsed, self.now, max_wait_seconds=wait, is_reserved=expires)
+
+    def reserve(self, tokens, on=None, expires=False, **options):
+        request = self.request(tokens, expires=expires, bound_to=on, **options)
+        request.submit(self.now)
+        if expires:
+            request.hand_over()
+        self.owners[request.reservation] = request
+        return request.reservation
+
+    def first_token(self, reservation):
+        self.ledger.end_prefill(reservation, self.now)
+
+    def release(self, reservation, output_tokens=None, failed=False):
+        """End a request with a whole reply, or as one whose client has left before any."""
+        request = self.owners[reservation]
+        if not (failed or reservation.is_reserved) and reservation.id in self.ledger.open:
+            request.on_reply()
+            request.on_end(self.now, Usage(output_tokens=output_tokens))
+        request.finish(self.now)
+
+    def read_gauges(self, id, running=0, waiting=0, **timings):
+        worker = self.fleet.worker(id)
+        before, worker.gauges = worker.gauges, Gauges({0: running}, {0: waiting}, timings=timings)
+        note_reading(self.fleet, worker, before, self.now)
 
     def send(self, tokens, **options):
         id = self.reserve(tokens, **options).target.worker.id
@@ -91,8 +125,7 @@ class Bench:
     def is_idle(self):
         loads = [worker.target(0).load for worker in self.fleet.workers.values()]
         return not self.scheduler.ledger.open and all(
-            (load.requests, load.tokens, load.distinct_tokens, load.awaiting, load.unstarted)
-            == (0,) * 5
-            and load.backlog(self.now) < 1e-9
+            (load.requests, load.tokens, load.distinct_tokens, load.has_queue) == (0, 0, 0, False)
+            and load.backlog.seconds(self.now) < 1e-9
             for load in loads
         )

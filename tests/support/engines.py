@@ -8,6 +8,7 @@ from typing import NamedTuple
 from aiohttp import web
 
 from api.commands.demo.worker import Build, SimulatedWorker
+from router.membership.salt_check import TRIAL_ID_PREFIX
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 SSE = {"content-type": "text/event-stream"}
@@ -57,10 +58,15 @@ class Seen(NamedTuple):
 
 
 class Worker(SimulatedWorker):
-    def __init__(self, context, model="demo", key=None, routes=None, **build):
-        super().__init__(context, Build(**build))
+    """The router's own trials of the salt stand apart, in `trials` and `trial_routes`."""
+
+    def __init__(
+        self, context, model="demo", key=None, routes=None, trial_routes=None, peers=None, **build
+    ):
+        super().__init__(context, Build(**build), peers)
         self.model, self.key, self.routes = model, key, dict(routes or {})
         self.seen, self.in_flight = [], 0
+        self.trials, self.trial_routes = [], dict(trial_routes or {})
         self._stack = AsyncExitStack()
 
         @web.middleware
@@ -84,7 +90,11 @@ class Worker(SimulatedWorker):
         await self._stack.aclose()
 
     async def _intercept(self, request, handler):
-        self.seen.append(Seen(request.path, request.headers, await request.read()))
+        seen = Seen(request.path, request.headers, await request.read())
+        if request.headers.get("x-request-id", "").startswith(TRIAL_ID_PREFIX):
+            self.trials.append(seen)
+            return await self.trial_routes.get(request.path, handler)(request)
+        self.seen.append(seen)
         if self.key and request.headers.get("authorization") != f"Bearer {self.key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
         counted = request.method == "POST" and request.path.startswith("/v1/")

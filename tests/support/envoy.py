@@ -45,6 +45,11 @@ class EnvoyConfig:
         self._ext_proc["message_timeout"] = "60s"
         self._listener["per_connection_buffer_limit_bytes"] = 32 << 20
 
+    def strip_prefix(self, prefix):
+        (route,) = self._http["route_config"]["virtual_hosts"][0]["routes"]
+        route["match"]["prefix"] = prefix + "/"
+        route["route"]["prefix_rewrite"] = "/"
+
     def subset_from_header(self, name):
         metadata = {
             "metadata_namespace": "envoy.lb.subset_hint",

@@ -151,6 +151,13 @@ class Client:
             "POST", "/v1/route", {"model": model, "token_ids": list(tokens), **fields}
         )
 
+    async def back_up(self, tokens, model="m"):
+        """Leave a long prefill open, as a caller that has shown that it reports first tokens."""
+        path = f"/v1/reservations/{(await self.route([1], model, reserve=True))['reservation']}"
+        await self.ok("POST", f"{path}/first-token")
+        await self.ok("DELETE", path)
+        return f"/v1/reservations/{(await self.route(tokens, model, reserve=True))['reservation']}"
+
     async def overlap(self, tokens, model="m", **fields):
         body = {"model": model, "token_ids": list(tokens), **fields}
         return {

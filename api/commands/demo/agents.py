@@ -4,14 +4,15 @@ import asyncio
 import random
 import statistics
 import time
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
 import aiohttp
 import msgspec
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from api.commands.demo.fleet import simulated_fleet
 from api.commands.demo.traffic import post_until_served
@@ -35,21 +36,29 @@ _REPORT_SECONDS = 5.0
 class Crowd:
     """The agents on one fleet, and what their turns have met since counting began."""
 
+    title: str
     agents: int
-    admission: bool
+    grows_for_ever: bool = False
     waits: list[float] = field(default_factory=list)
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    cold_turns: int = 0
 
     @property
-    def title(self) -> str:
-        return f"{self.agents} agents, admission {'on' if self.admission else 'off'}"
+    def hit_rate(self) -> float:
+        return self.cached_tokens / max(1, self.prompt_tokens)
 
-    def start_counting(self) -> None:
-        self.waits.clear()
-        self.prompt_tokens = self.cached_tokens = 0
+    @asynccontextmanager
+    async def playing(self, url: str) -> AsyncIterator[None]:
+        print(f"  {self.title:26}{url}", flush=True)
+        async with aiohttp.ClientSession(url) as http, asyncio.TaskGroup() as group:
+            seeds = map(random.Random, range(self.agents))
+            agents = [group.create_task(self._play(http, rng)) for rng in seeds]
+            yield
+            for agent in agents:
+                agent.cancel()
 
-    async def play(self, http: aiohttp.ClientSession, rng: random.Random) -> None:
+    async def _play(self, http: aiohttp.ClientSession, rng: random.Random) -> None:
         def tokens(count: int) -> list[int]:
             return rng.choices(range(50_000), k=count)
 
@@ -57,7 +66,7 @@ class Crowd:
         await asyncio.sleep(rng.uniform(0, _RAMP_SECONDS))
         while True:
             await self._take_turn(http, prompt)
-            is_over = len(prompt) >= _LONGEST_TOKENS
+            is_over = len(prompt) >= _LONGEST_TOKENS and not self.grows_for_ever
             more = tokens(rng.randrange(*_FIRST_TOKENS) if is_over else _GROWTH_TOKENS)
             prompt = more if is_over else prompt + more
             await asyncio.sleep(rng.uniform(*_PAUSE_SECONDS))
@@ -70,42 +79,47 @@ class Crowd:
         usage = msgspec.json.decode(events[-1])["usage"]
         self.waits.append(time.monotonic() - sent_at)
         self.prompt_tokens += usage["prompt_tokens"]
-        self.cached_tokens += usage["prompt_tokens_details"]["cached_tokens"]
+        cached = usage["prompt_tokens_details"]["cached_tokens"]
+        self.cached_tokens += cached
+        self.cold_turns += 2 * cached < usage["prompt_tokens"]
+
+
+def print_figures(crowds: list[Crowd], figures: Mapping[str, Callable[[Crowd], str]]) -> None:
+    columns = (Column(title, justify="right") for title in figures)
+    table = Table("Simulated", *columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    for crowd in crowds:
+        table.add_row(crowd.title, *(figure(crowd) for figure in figures.values()))
+    Console(highlight=False).print(table)
 
 
 async def show_cliff(port: int) -> None:
-    crowds = [Crowd(_FEW_AGENTS, False), Crowd(_MANY_AGENTS, False), Crowd(_MANY_AGENTS, True)]
     print(
         f"Three routers, each in front of {_WORKERS} simulated workers. Every agent resends a "
         "growing prompt.\nThe dashboards:",
         flush=True,
     )
+    crowds = []
     async with AsyncExitStack() as stack:
-        sessions = []
-        for crowd in crowds:
-            fleet = simulated_fleet(
-                _WORKERS, _BUILD, port if crowd.admission else 0, admission=crowd.admission
+        for agents, is_on in ((_FEW_AGENTS, False), (_MANY_AGENTS, False), (_MANY_AGENTS, True)):
+            crowds.append(Crowd(f"{agents} agents, admission {'on' if is_on else 'off'}", agents))
+            fleet = await stack.enter_async_context(
+                simulated_fleet(_WORKERS, _BUILD, port if is_on else 0, admission=is_on)
             )
-            router, _ = await stack.enter_async_context(fleet)
-            sessions.append(await stack.enter_async_context(aiohttp.ClientSession(router.url)))
-            print(f"  {crowd.title:26}{router.url}", flush=True)
-        async with asyncio.TaskGroup() as group:
-            agents = [
-                group.create_task(crowd.play(http, random.Random(number)))
-                for crowd, http in zip(crowds, sessions, strict=True)
-                for number in range(crowd.agents)
-            ]
-            await _count(crowds)
-            for agent in agents:
-                agent.cancel()
-        _print_table(crowds)
+            await stack.enter_async_context(crowds[-1].playing(fleet.router.url))
+        await _count(crowds)
+    _print_table(crowds)
+
+
+async def fill_caches(crowds: list[Crowd], seconds: float) -> None:
+    print(f"\nFilling the caches for {seconds:.0f} s.", flush=True)
+    await asyncio.sleep(seconds)
+    for crowd in crowds:
+        crowd.waits.clear()
+        crowd.prompt_tokens = crowd.cached_tokens = crowd.cold_turns = 0
 
 
 async def _count(crowds: list[Crowd]) -> None:
-    print(f"\nFilling the caches for {_UNCOUNTED_SECONDS:.0f} s.", flush=True)
-    await asyncio.sleep(_UNCOUNTED_SECONDS)
-    for crowd in crowds:
-        crowd.start_counting()
+    await fill_caches(crowds, _UNCOUNTED_SECONDS)
     for step in range(1, round(_COUNTED_SECONDS / _REPORT_SECONDS) + 1):
         await asyncio.sleep(_REPORT_SECONDS)
         turns = ", ".join(str(len(crowd.waits)) for crowd in crowds)
@@ -113,19 +127,13 @@ async def _count(crowds: list[Crowd]) -> None:
 
 
 def _print_table(crowds: list[Crowd]) -> None:
-    table = Table("Simulated", box=box.SIMPLE_HEAD, pad_edge=False)
-    for title in ("Turns/s", "Hit rate", "Median wait", "Longest wait"):
-        table.add_column(title, justify="right")
-    for crowd in crowds:
-        waits = crowd.waits or [0.0]
-        table.add_row(
-            crowd.title,
-            f"{len(crowd.waits) / _COUNTED_SECONDS:.1f}",
-            f"{crowd.cached_tokens / max(1, crowd.prompt_tokens):.0%}",
-            f"{statistics.median(waits):.2f} s",
-            f"{max(waits):.1f} s",
-        )
-    Console(highlight=False).print(table)
+    figures: dict[str, Callable[[Crowd], str]] = {
+        "Turns/s": lambda crowd: f"{len(crowd.waits) / _COUNTED_SECONDS:.1f}",
+        "Hit rate": lambda crowd: f"{crowd.hit_rate:.0%}",
+        "Median wait": lambda crowd: f"{statistics.median(crowd.waits or [0]):.2f} s",
+        "Longest wait": lambda crowd: f"{max(crowd.waits, default=0):.1f} s",
+    }
+    print_figures(crowds, figures)
     print(
         "Without admission, too many sessions evict each other in turn. With it, cached sessions\n"
         "keep running while the others wait in the router, so the longest wait grows."

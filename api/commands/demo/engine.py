@@ -5,17 +5,17 @@ import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import msgspec
 import zmq
 import zmq.asyncio
 
+from router.engines.text import Json
 from router.simulation.cache import PrefixCache
+from router.simulation.offload import CpuTier
 
 _REPLAYED_BATCHES = 10_000
 _END_OF_REPLAY = b"\xff" * 8
-Json = dict[str, Any]
 
 
 def tokens_of(body: Json) -> list[int]:
@@ -68,13 +68,18 @@ class Publisher:
 
 
 class DemoEngine:
-    def __init__(self, publisher: Publisher, capacity_blocks: int, block_size: int) -> None:
+    def __init__(
+        self, publisher: Publisher, capacity_blocks: int, block_size: int, cpu_blocks: int = 0
+    ) -> None:
         self.publisher, self.block_size = publisher, block_size
         self.cache = PrefixCache(capacity_blocks)
+        self.cpu = CpuTier(cpu_blocks)
         self.running = self.queried_tokens = self.hit_tokens = 0
 
     @contextmanager
-    def serving(self, tokens: Sequence[int], salt: str | None) -> Iterator[int]:
+    def serving(
+        self, tokens: Sequence[int], salt: str | None, source: "DemoEngine | None" = None
+    ) -> Iterator[int]:
         """Cache a prompt, and keep its blocks pinned meanwhile. Gives its cached tokens."""
         size, cache = self.block_size, self.cache
         blocks, name = [], zlib.crc32((salt or "").encode())
@@ -87,9 +92,12 @@ class DemoEngine:
         events = [{"type": "BlockRemoved", "block_hashes": [x], "medium": "GPU"} for x in evicted]
         if held < len(blocks):
             events.append(self._stored(blocks, held, tokens, salt))
-        if events:
+        found = self.cpu.reach(blocks, held)
+        found = source.cpu.reach(blocks, found) if source else found
+        if events := events + self._offload(blocks):
             self.publisher.publish(events)
-        cached = min(held, max(0, len(tokens) - 1) // size) * size
+        # Only a hit on the GPU stops before the prompt's last token.
+        cached = (found if found > held else min(held, max(0, len(tokens) - 1) // size)) * size
         self.queried_tokens += len(tokens)
         self.hit_tokens += cached
         self.running += 1
@@ -98,6 +106,16 @@ class DemoEngine:
         finally:
             self.running -= 1
             cache.release(blocks, 0)
+
+    def _offload(self, blocks: list[int]) -> list[Json]:
+        """As vLLM's do, these events leave out the tokens that the GPU's events gave."""
+        new, evicted = self.cpu.keep(blocks)
+        stored: Json = {"type": "BlockStored", "parent_block_hash": None, "token_ids": []}
+        events: list[Json] = [
+            stored | {"block_hashes": new, "block_size": 0, "medium": "CPU"},
+            {"type": "BlockRemoved", "block_hashes": evicted, "medium": "CPU"},
+        ]
+        return [event for event in events if event["block_hashes"]]
 
     def _stored(
         self, blocks: list[int], held: int, tokens: Sequence[int], salt: str | None

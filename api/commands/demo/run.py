@@ -5,15 +5,17 @@ import os
 import signal
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from api.commands.demo.agents import show_cliff
 from api.commands.demo.fleet import simulated_fleet
+from api.commands.demo.restart import show_restart
 from api.commands.demo.traffic import send_traffic
 from api.commands.demo.worker import MODEL, Build, SimulatedWorker
-from api.config.settings import PREFIX
-from api.server.run import Running, listen
-from router.config.options import PolicyName
-from router.core.errors import CannotStart
+from api.commands.serve import Running, listen
+from api.server.settings import PREFIX
+from router.errors import CannotStart
+from router.options import PolicyName
 
 _WORKERS = 4
 _USUAL_PORT = 8080
@@ -53,7 +55,8 @@ async def _report(router: Running, workers: Sequence[SimulatedWorker], goal: int
 
 async def _measure(policy: PolicyName, port: int, requests: int | None) -> float:
     build = _HURRIED if requests else _LIFELIKE
-    async with simulated_fleet(_WORKERS, build, port, policy=policy) as (router, workers):
+    async with simulated_fleet(_WORKERS, build, port, policy=policy) as fleet:
+        router, workers = fleet.router, fleet.workers
         if policy == "balanced":
             _introduce(router.url)
         report = asyncio.create_task(_report(router, workers, requests))
@@ -75,11 +78,12 @@ async def _demo(requests: int | None, port: int) -> None:
     )
 
 
-async def run_demo(requests: int | None, port: int | None, *, agents: bool = False) -> None:
+async def run_demo(requests: int | None, port: int | None, *, agents: bool, restart: bool) -> None:
     for variable in [name for name in os.environ if name.upper().startswith(PREFIX)]:
         del os.environ[variable]  # they describe a real fleet, which the demo must not join
     port = _usual_port() if port is None else port
-    demo = asyncio.create_task(show_cliff(port) if agents else _demo(requests, port))
+    show = show_cliff if agents else show_restart if restart else partial(_demo, requests)
+    demo = asyncio.create_task(show(port))
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, demo.cancel)
     with suppress(asyncio.CancelledError):

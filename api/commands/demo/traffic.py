@@ -8,8 +8,8 @@ from contextlib import suppress
 import aiohttp
 import msgspec
 
-from api.commands.demo.engine import Json
 from api.commands.demo.worker import MODEL, WORDS
+from router.engines.text import Json
 
 _CLIENTS = 6
 _CONVERSATIONS_PER_CLIENT = 7

@@ -12,8 +12,9 @@ import msgspec
 import zmq.asyncio
 from aiohttp import web
 
-from api.commands.demo.engine import DemoEngine, Json, Publisher, tokens_of
-from api.server.run import listen
+from api.commands.demo.engine import DemoEngine, Publisher, tokens_of
+from api.commands.serve import listen
+from router.engines.text import Json
 
 MODEL = "demo"
 WORDS = (  # noqa: SIM905
@@ -30,23 +31,43 @@ class Build:
     block_size: int = 16
     token_seconds: float = 0.0
     step_seconds: float = 0.0
+    cpu_blocks: int = 0
+
+
+class _KvSource(msgspec.Struct):
+    remote_port: int = 0
+
+
+class _KvTransfer(msgspec.Struct):
+    remote_kv_source: _KvSource | None = None
 
 
 class _Options(msgspec.Struct):
+    kv_transfer_params: _KvTransfer | None = None
     max_tokens: int | None = None
     cache_salt: str | None = None
     stream_options: Json | None = None
 
 
 class SimulatedWorker:
-    def __init__(self, context: zmq.asyncio.Context, build: Build) -> None:
-        self._build, self.url, self.model = build, "", MODEL
-        self.engine = DemoEngine(Publisher(context), build.capacity_blocks, build.block_size)
+    def __init__(
+        self,
+        context: zmq.asyncio.Context,
+        build: Build,
+        peers: "dict[int, SimulatedWorker] | None" = None,
+    ) -> None:
+        """It pulls from the running workers in `peers`, whose HTTP ports serve as peer ports."""
+        self._build, self.url, self.port, self.model = build, "", 0, MODEL
+        self._peers = {} if peers is None else peers
+        self.engine = DemoEngine(
+            Publisher(context), build.capacity_blocks, build.block_size, build.cpu_blocks
+        )
         self._prefill_turn = asyncio.Lock()
         self.app = web.Application(client_max_size=64 << 20)
         self.app.add_routes(
             [
                 web.get("/health", self._health),
+                web.get("/version", self._version),
                 web.get("/metrics", self._metrics),
                 web.get("/v1/models", self._models),
                 web.get("/kv_event_sources", self._event_sources),
@@ -67,15 +88,21 @@ class SimulatedWorker:
             await runner.setup()
             listener = listen("127.0.0.1", port)
             await web.SockSite(runner, listener, backlog=4096).start()
-            self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            self.port = listener.getsockname()[1]
+            self.url = f"http://127.0.0.1:{self.port}"
+            self._peers[self.port] = self
             yield
         finally:
+            self._peers.pop(self.port, None)
             replays.cancel()
             await runner.cleanup()
             self.engine.publisher.close()
 
     async def _health(self, request: web.Request) -> web.Response:
         return web.Response()
+
+    async def _version(self, request: web.Request) -> web.Response:
+        return web.json_response({"version": "0.32.0"})
 
     async def _models(self, request: web.Request) -> web.Response:
         card = {"id": self.model, "object": "model", "owned_by": "vllm"}
@@ -107,7 +134,7 @@ class SimulatedWorker:
             min(body.get("max_tokens") or _REPLY_WORDS, _REPLY_WORDS),
         )
         words = random.Random(sum(tokens)).choices(WORDS, k=count)
-        async with self._prefilled(tokens, body.get("cache_salt")) as cached:
+        async with self._prefilled(tokens, body) as cached:
             usage = {
                 "prompt_tokens": len(tokens),
                 "completion_tokens": count,
@@ -123,11 +150,14 @@ class SimulatedWorker:
         return web.json_response(reply | {"choices": [choice], "usage": usage})
 
     @asynccontextmanager
-    async def _prefilled(self, tokens: list[int], salt: str | None) -> AsyncIterator[int]:
+    async def _prefilled(self, tokens: list[int], body: Json) -> AsyncIterator[int]:
         """As in a real engine, a request that still queues has no hold on its cached blocks."""
+        named = (body.get("kv_transfer_params") or {}).get("remote_kv_source") or {}
+        peer = self._peers.get(named.get("remote_port", 0))
+        serving = self.engine.serving(tokens, body.get("cache_salt"), peer.engine if peer else None)
         with ExitStack() as stack:
             async with self._prefill_turn:
-                cached = stack.enter_context(self.engine.serving(tokens, salt))
+                cached = stack.enter_context(serving)
                 await asyncio.sleep(self._build.token_seconds * (len(tokens) - cached))
             yield cached
 

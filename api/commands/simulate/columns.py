@@ -27,12 +27,15 @@ TTFT_MAX = Column("TTFT max", lambda result: result.ttft_max_s, _seconds)
 TPOT = Column("TPOT mean", lambda result: 1000 * result.tpot_mean_s, "{:.1f} ms".format)
 SLOWDOWN = Column("Slowdown", lambda result: result.slowdown, "{:.2f}".format)
 REJECTED = Column("Rejected", lambda result: result.rejected, "{:,.0f}".format)
+ABANDONED = Column("Gave up", lambda result: result.abandoned, "{:,.0f}".format)
 
 
 def columns_of(comparison: Comparison) -> Sequence[Column]:
+    has_left = any(result.abandoned for result in comparison.results.values())
+    unserved = (REJECTED, ABANDONED) if has_left else (REJECTED,)
     if comparison.users:
-        return (TURNS, HIT_RATE, TTFT_MEAN, TTFT_P50, TTFT_MAX, SLOWDOWN, REJECTED)
-    return (HIT_RATE, TTFT_MEAN, TTFT_P50, TTFT_P99, TPOT, REJECTED)
+        return (TURNS, HIT_RATE, TTFT_MEAN, TTFT_P50, TTFT_MAX, SLOWDOWN, *unserved)
+    return (HIT_RATE, TTFT_MEAN, TTFT_P50, TTFT_P99, TPOT, *unserved)
 
 
 def summary_of(comparison: Comparison) -> str:
@@ -45,9 +48,14 @@ def summary_of(comparison: Comparison) -> str:
         rate = f"{count / span:.4g} a second" if span else "all at once"
         load = f"{count:,} requests, {rate}"
     offload = f" and {setup.cpu_tokens:,} on the CPU" if setup.cpu_tokens else ""
+    speed = f" at {setup.speed:g} times the speed" if setup.speed != 1 else ""
+    pulls = f" Peers pull at {setup.network_gbits:g} Gbit/s." if setup.network_gbits else ""
+    every = setup.replace_seconds
+    replaced = f" One worker is replaced every {every:g} s." if every else ""
     return (
         f"Simulated: {load}, on {setup.workers:,} workers "
-        f"({setup.preset}, {setup.hardware.cache_tokens:,} cache tokens{offload} each)."
+        f"({setup.preset}{speed}, {setup.hardware.cache_tokens:,} cache tokens{offload} each)."
+        f"{pulls}{replaced}"
     )
 
 
@@ -67,4 +75,6 @@ def notes_of(comparison: Comparison) -> list[str]:
             "Rejected requests are left out of the other figures, which flatters a policy "
             "that rejects. Lower --rate, add workers, or compare with --no-hold."
         )
+    if any(result.abandoned for result in comparison.results.values()):
+        notes.append("Requests whose client gave up are left out of the other figures.")
     return notes

@@ -1,6 +1,6 @@
 """Reads the options that take a list."""
 
-from router.core.errors import quoted
+from router.errors import quoted
 from router.simulation.comparison import BadOption
 from router.simulation.run import POLICY_NAMES
 

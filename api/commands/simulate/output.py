@@ -23,6 +23,7 @@ _JSON_FIELDS = (
     "ttft_p99_s",
     "tpot_mean_s",
     "rejected",
+    "abandoned",
     "turns_a_second",
     "ttft_max_s",
     "slowdown",

@@ -1,10 +1,10 @@
 """Finds workers in Kubernetes or in DNS."""
 
-from router.config.options import RouterOptions
-from router.core.errors import CannotStart
+from router.errors import CannotStart
 from router.membership.discovery.dns import DnsDiscovery
 from router.membership.discovery.pods import PodDiscovery
 from router.membership.discovery.source import Discovery, Found
+from router.options import RouterOptions
 
 __all__ = ["Discovery", "Found", "discoveries"]
 

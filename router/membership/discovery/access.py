@@ -3,11 +3,10 @@
 import os
 import re
 import ssl
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from router.fleet.spec import bracketed
+from router.engines.addresses import bracketed
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
@@ -43,26 +42,20 @@ def account_access() -> ClusterAccess:
     return ClusterAccess(
         server=f"https://{host}:{os.environ.get('KUBERNETES_SERVICE_PORT', '443')}",
         namespace=read_text(ACCOUNT / "namespace"),
-        tls=tls_context(read_text(ACCOUNT / "ca.crt")),
+        tls=tls_context(str(ACCOUNT / "ca.crt")),
         token=read_text(ACCOUNT / "token"),
     )
 
 
 def read_text(path: Path) -> str:
-    return read_bytes(path).decode("utf-8-sig", errors="replace").strip()
-
-
-def read_bytes(path: Path) -> bytes:
     try:
-        return path.read_bytes()
+        return path.read_text("utf-8-sig", errors="replace").strip()
     except OSError as error:
         raise NoAccess(f"{path} cannot be read ({error.strerror})") from None
 
 
-def tls_context(
-    authority: str | None, identity: str | None = None, *, verify: bool = True
-) -> ssl.SSLContext:
-    """`identity` is a client certificate and its key, as PEM."""
+def tls_context(authority: str | None, *, verify: bool = True) -> ssl.SSLContext:
+    """`authority` is a file's path. Without one, the system's authorities are trusted."""
     # From Python 3.13, `create_default_context` would refuse the authorities of older clusters.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if not verify:
@@ -72,25 +65,7 @@ def tls_context(
         context.load_default_certs()
     else:
         try:
-            context.load_verify_locations(cadata=authority)
+            context.load_verify_locations(cadata=read_text(Path(authority)))
         except (ssl.SSLError, ValueError, TypeError):
             raise NoAccess("the certificate authority is not a PEM certificate") from None
-    if identity:
-        try:
-            _load_identity(context, identity.encode())
-        except ssl.SSLError:
-            raise NoAccess("the client certificate and key are no unencrypted PEM pair") from None
     return context
-
-
-def _load_identity(context: ssl.SSLContext, pem: bytes) -> None:
-    # `ssl` takes keys only from files. Where the system allows, this one never touches a disk.
-    # The empty password keeps OpenSSL from prompting for one.
-    if hasattr(os, "memfd_create"):
-        with open(os.memfd_create("identity"), "wb", buffering=0) as memory:
-            memory.write(pem)
-            context.load_cert_chain(f"/proc/self/fd/{memory.fileno()}", password="")
-    else:
-        with tempfile.NamedTemporaryFile(buffering=0) as file:
-            file.write(pem)
-            context.load_cert_chain(file.name, password="")

@@ -5,11 +5,12 @@ import socket
 import time
 from collections.abc import Awaitable, Callable
 
-from router.config.options import RouterOptions
-from router.core.errors import CannotStart
-from router.core.tasks import repeat
-from router.fleet.spec import WorkerSpec, bracketed
+from router.engines.addresses import bracketed
+from router.errors import CannotStart
+from router.fleet.spec import WorkerSpec
 from router.membership.discovery.source import Found, Publish, report
+from router.options import RouterOptions
+from router.tasks import repeat
 
 _NO_SUCH_NAME = {socket.EAI_NONAME, getattr(socket, "EAI_NODATA", socket.EAI_NONAME)}
 

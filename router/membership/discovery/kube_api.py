@@ -1,9 +1,6 @@
 """Lists and watches one namespace's objects.
 
-This and `kubeconfig.py` stand in place of a client library because lightkube 1.0, the lightest
-one, fails the discovery tests. It refuses `exec` plugins of client.authentication.k8s.io/v1, a
-KUBECONFIG of several files, a relative `tokenFile` and a watched Pod of over 1 MiB. It ignores
-`tls-server-name`, and gives a cluster without a `server` the address localhost:8080.
+A client library would build every field of every Pod. This decodes only the few that are needed.
 """
 
 from collections.abc import AsyncIterator
@@ -14,7 +11,7 @@ import aiohttp
 import msgspec
 from msgspec import Struct, field
 
-from router.fleet.client import CONNECT_SECONDS, CallFailed
+from router.engines.client import CONNECT_SECONDS, CallFailed
 from router.membership.discovery.access import ClusterAccess
 
 T = TypeVar("T")

@@ -1,204 +1,101 @@
-"""Reads kubectl's configuration files. `kube_api.py` says why no library does it."""
+"""Reads kubectl's configuration files. The library is slow to load, so a Pod never imports this."""
 
+import asyncio
+import logging
 import os
-import subprocess
+import ssl
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
 
-import msgspec
 import yaml
-from msgspec import Struct, field
+from kubernetes_asyncio.client import Configuration
+from kubernetes_asyncio.config import ConfigException, kube_config
 
-from router.membership.discovery.access import (
-    ClusterAccess,
-    NoAccess,
-    read_bytes,
-    read_text,
-    tls_context,
-)
+from router.membership.discovery.access import ClusterAccess, NoAccess, tls_context
 
-T = TypeVar("T")
 _PLUGIN_SECONDS = 30.0
-
-
-class _KubeContext(Struct):
-    cluster: str
-    user: str = ""
-    namespace: str = ""
-
-
-class _KubeCluster(Struct, rename="kebab"):
-    server: str
-    certificate_authority: str | None = None
-    certificate_authority_data: bytes | None = None
-    insecure_skip_tls_verify: bool = False
-    tls_server_name: str | None = None
-    proxy_url: str | None = None
-
-
-class _ExecVariable(Struct):
-    name: str
-    value: str
-
-
-class _ExecPlugin(Struct, rename="camel"):
-    command: str
-    api_version: str
-    args: list[str] | None = None
-    env: list[_ExecVariable] | None = None
-    provide_cluster_info: bool = False
-
-
-class _KubeUser(Struct, rename="kebab"):
-    token: str | None = None
-    token_file: str | None = field(default=None, name="tokenFile")
-    client_certificate: str | None = None
-    client_certificate_data: bytes | None = None
-    client_key: str | None = None
-    client_key_data: bytes | None = None
-    exec: _ExecPlugin | None = None
-    auth_provider: Any = None
-    username: str | None = None
-    impersonate: str | None = field(default=None, name="as")
-
-
-class _UserCredential(Struct, rename="camel"):
-    token: str | None = None
-    client_certificate_data: str = ""
-    client_key_data: str = ""
-
-
-class _ExecCredential(Struct):
-    status: _UserCredential
-
-
-class _KubeconfigFile(Struct, rename="kebab"):
-    current_context: str | None = None
-    contexts: list[dict[str, Any]] | None = None
-    clusters: list[dict[str, Any]] | None = None
-    users: list[dict[str, Any]] | None = None
-
-
-class _KubeconfigEntry(NamedTuple, Generic[T]):
-    value: T
-    folder: Path
-    """Relative paths start at the file that names them."""
+# The library ignores `as`, and refreshing an `auth-provider` could spend the user's refresh token.
+_UNSUPPORTED = {"auth-provider", "username", "as"}
+# It logs what a failed plugin printed, which may be a secret.
+logging.getLogger("kubernetes_asyncio").setLevel(logging.CRITICAL)
 
 
 class Kubeconfig:
     """Owns the choice of context, and turns that context into a server and a credential."""
 
     def __init__(self, paths: list[Path]) -> None:
-        self._paths = paths
-        # The context is fixed now, so that `kubectl config use-context` cannot move the router.
-        self._context = next(filter(None, (_parse(path).current_context for path in paths)), "")
-        if not self._context:
-            raise NoAccess(f"{paths[0]} has no current-context; run `kubectl config use-context`")
+        self._paths = os.pathsep.join(map(str, paths))
+        self._context: str | None = None
 
     def access(self) -> ClusterAccess:
         """Reads every file again, and may run the user's credential plugin."""
-        files = {path: _parse(path) for path in self._paths}
-        context = _find(files, "context", self._context, _KubeContext).value
-        cluster, folder = _find(files, "cluster", context.cluster, _KubeCluster)
-        if not cluster.server.startswith(("https://", "http://")):
-            raise NoAccess(f"the server of the cluster {context.cluster!r} is no https:// URL")
-        authority = _pem(cluster.certificate_authority_data, cluster.certificate_authority, folder)
-        credential = _UserCredential()
-        if context.user:
-            credential = _credential(
-                *_find(files, "user", context.user, _KubeUser), cluster, authority
+        try:
+            # The library parses files on its loop, so it gets a loop of its own.
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(asyncio.run, self._load()).result()
+        except ConfigException as error:
+            # After the status of a failed plugin comes its output.
+            is_plugins = str(error).startswith("exec:")
+            raise NoAccess(str(error).partition(". ")[0] if is_plugins else str(error)) from None
+        except TimeoutError:
+            raise NoAccess("the credential plugin did not answer in time") from None
+        except OSError as error:
+            raise NoAccess(f"{error.filename} cannot be used ({error.strerror})") from None
+        except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError, AssertionError):
+            # These errors' own messages may quote a token.
+            raise NoAccess(f"{self._paths} is no valid kubeconfig in UTF-8") from None
+        finally:
+            kube_config._cleanup_temp_files()  # It copies private keys to files.
+
+    async def _load(self) -> ClusterAccess:
+        files = kube_config.KubeConfigMerger(self._paths)
+        if files.config is None:
+            raise NoAccess(f"{self._paths} does not exist")
+        # As with kubectl, the first file's context wins, where the library would take the last's.
+        # It is then fixed, so that `kubectl config use-context` cannot move the router.
+        chosen = (file.get("current-context") for file in files.config_files.values())
+        self._context = self._context or next(filter(None, chosen), None)
+        if not self._context:
+            raise NoAccess(
+                f"{self._paths} has no current-context; run `kubectl config use-context`"
             )
-        identity = f"{credential.client_certificate_data}\n{credential.client_key_data}".strip()
+        loader = kube_config.KubeConfigLoader(files.config, self._context, config_base_path=None)
+        context = (loader.current_context or {})["context"]
+        if context.get("user"):
+            _prepare_user(files.config["users"].get_with_name(context["user"]))
+        found = Configuration()
+        await asyncio.wait_for(loader.load_and_set(found), _PLUGIN_SECONDS)
+        if not (server := getattr(loader, "host", "")).startswith(("https://", "http://")):
+            raise NoAccess(f"the server of the cluster {context['cluster']!r} is no https:// URL")
         return ClusterAccess(
-            server=cluster.server.rstrip("/"),
-            namespace=context.namespace or "default",
-            tls=tls_context(
-                authority or None, identity, verify=not cluster.insecure_skip_tls_verify
-            ),
-            token=credential.token,
-            server_name=cluster.tls_server_name,
-            proxy=cluster.proxy_url,
+            server=server,
+            namespace=context.get("namespace") or "default",
+            tls=_tls_of(found),
+            token=found.api_key.get("BearerToken", "").removeprefix("Bearer ").strip() or None,
+            server_name=found.tls_server_name,
+            proxy=getattr(loader, "proxy", None),
         )
 
 
-def _parse(path: Path) -> _KubeconfigFile:
-    try:
-        return msgspec.convert(yaml.safe_load(read_bytes(path)) or {}, _KubeconfigFile)
-    except yaml.YAMLError:
-        # The parser's own message is dropped, because it may quote a token.
-        raise NoAccess(f"{path} is not YAML") from None
-    except msgspec.ValidationError as error:
-        raise NoAccess(f"{path} is no kubeconfig ({error})") from None
+def _tls_of(found: Configuration) -> ssl.SSLContext:
+    context = tls_context(found.ssl_ca_cert, verify=found.verify_ssl)
+    if found.cert_file:
+        try:
+            # The empty password keeps OpenSSL from prompting for one.
+            context.load_cert_chain(found.cert_file, found.key_file, password="")
+        except ssl.SSLError:
+            raise NoAccess("the client certificate and key are no unencrypted PEM pair") from None
+    return context
 
 
-def _find(
-    files: dict[Path, _KubeconfigFile], kind: str, name: str, shape: type[T]
-) -> _KubeconfigEntry[T]:
-    """As with kubectl, the first file to define a name wins."""
-    for path, file in files.items():
-        for entry in getattr(file, f"{kind}s") or ():
-            if entry.get("name") == name:
-                try:
-                    value = msgspec.convert(entry.get(kind) or {}, shape)
-                except msgspec.ValidationError as error:
-                    raise NoAccess(f"the {kind} {name!r} in {path} is invalid ({error})") from None
-                return _KubeconfigEntry(value, path.absolute().parent)
-    raise NoAccess(f"{', '.join(map(str, files))} defines no {kind} {name!r}")
-
-
-def _pem(data: bytes | None, file: str | None, folder: Path) -> str:
-    if data:
-        return data.decode(errors="replace")
-    return read_text(folder / file) if file else ""
-
-
-def _credential(
-    user: _KubeUser, folder: Path, cluster: _KubeCluster, authority: str
-) -> _UserCredential:
-    if user.auth_provider or user.username or user.impersonate:
+def _prepare_user(entry: kube_config.ConfigNode | None) -> None:
+    assert entry is not None  # The library raises for a name that no file defines.
+    user = entry.value.get("user") or {}
+    if unsupported := _UNSUPPORTED & user.keys():
         raise NoAccess(
-            "the kubeconfig's user has `auth-provider`, `username` or `as`, which are not "
-            "supported; use a token, a client certificate or an `exec` plugin"
+            f"the kubeconfig's user has `{min(unsupported)}`, which is not supported; "
+            "use a token, a client certificate or an `exec` plugin"
         )
-    given = _UserCredential(
-        read_text(folder / user.token_file) if user.token_file else user.token or None,
-        _pem(user.client_certificate_data, user.client_certificate, folder),
-        _pem(user.client_key_data, user.client_key, folder),
-    )
-    if user.exec and given == _UserCredential():
-        return _run_plugin(user.exec, folder, cluster, authority)
-    return given
-
-
-def _run_plugin(
-    plugin: _ExecPlugin, folder: Path, cluster: _KubeCluster, authority: str
-) -> _UserCredential:
-    spec: dict[str, Any] = {"interactive": False}
-    if plugin.provide_cluster_info:
-        spec["cluster"] = {
-            "server": cluster.server,
-            "certificate-authority-data": authority.encode(),
-        }
-    request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
-    variables = {variable.name: variable.value for variable in plugin.env or ()}
-    variables["KUBERNETES_EXEC_INFO"] = msgspec.json.encode(request).decode()
-    command = str(folder / plugin.command) if os.sep in plugin.command else plugin.command
-    try:
-        done = subprocess.run(
-            [command, *(plugin.args or ())],
-            env=os.environ | variables,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_PLUGIN_SECONDS,
-            check=True,
-        )
-        return msgspec.json.decode(done.stdout, type=_ExecCredential).status
-    except OSError as error:
-        failure = f"cannot be run ({error.strerror})"
-    except subprocess.TimeoutExpired:
-        failure = "did not answer in time"
-    except subprocess.CalledProcessError as error:
-        failure = f"exited with {error.returncode}; run `kubectl get pods` to see why"
-    except (msgspec.DecodeError, UnicodeError):
-        failure = "printed no ExecCredential"
-    raise NoAccess(f"the credential plugin {plugin.command} {failure}")
+    # As with kubectl, a plugin's relative path starts at the file that names it.
+    if os.sep in (command := (user.get("exec") or {}).get("command", "")):
+        user["exec"]["command"] = Path(entry.path or "").absolute().parent / command

@@ -2,11 +2,14 @@
 
 from msgspec import Struct, field
 
+_INDEX_IN_GROUP = "leaderworkerset.sigs.k8s.io/worker-index"
+
 
 class _PodMetadata(Struct, rename="camel"):
     name: str
     uid: str
     annotations: dict[str, str] | None = None
+    labels: dict[str, str] | None = None
     deletion_timestamp: str | None = None
 
 
@@ -56,12 +59,13 @@ class Pod(Struct):
         return is_ready and not self.metadata.deletion_timestamp
 
     @property
-    def annotations(self) -> dict[str, str]:
-        return self.metadata.annotations or {}
+    def is_follower(self) -> bool:
+        """Whether it is in a LeaderWorkerSet's group, and not its leader."""
+        return (self.metadata.labels or {}).get(_INDEX_IN_GROUP, "0") != "0"
 
     @property
-    def container_names(self) -> list[str]:
-        return [container.name for container in self.spec.containers]
+    def annotations(self) -> dict[str, str]:
+        return self.metadata.annotations or {}
 
     def containers_serving(self, port: int) -> list[str]:
         return [c.name for c in self.spec.containers if _ContainerPort(port) in (c.ports or ())]

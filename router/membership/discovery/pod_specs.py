@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from router.config.options import RouterOptions
-from router.core.errors import quoted
-from router.fleet.spec import WorkerSpec, bracketed
+from router.engines.addresses import bracketed
+from router.errors import quoted
+from router.fleet.spec import WorkerSpec
 from router.membership.discovery.pod import Pod
 from router.membership.discovery.source import Found
+from router.options import RouterOptions
 
 _PREFIX = "kvrouter.io/"
 _SPEC_FIELDS = (
@@ -24,6 +25,7 @@ _SPEC_FIELDS = (
     "report-mode",
     "routing-group",
     "pool",
+    "peer",
 )
 _ANNOTATIONS = ("port", "events-port", "replay-port", "container", *_SPEC_FIELDS)
 _ACTIVE_PORTS = ("llm-d.ai/active-ports", "inference.networking.k8s.io/active-ports")
@@ -86,7 +88,9 @@ class PodSpecs:
             self._store(pod, old.settings)
 
     def _store(self, pod: Pod, joined_with: dict[str, str] | None) -> None:
-        is_member = pod.is_running and (pod.takes_traffic or joined_with is not None)
+        # A router that starts during a rollout must know the leaving Pods too, to pull from them.
+        is_source = pod.metadata.deletion_timestamp and f"{_PREFIX}peer" in pod.annotations
+        is_member = pod.is_running and (pod.takes_traffic or is_source or joined_with is not None)
         known = self._member(pod, joined_with) if is_member else _KnownPod(pod)
         self._pods[pod.metadata.name] = known
 
@@ -161,18 +165,20 @@ def _worker(pod: Pod, id: str, port: int, settings: dict[str, str]) -> Found:
         if settings[key]:
             by_rank = [f"tcp://{host}:{_port(key, text)}" for text in settings[key].split(",")]
             fields[socket] = by_rank if len(by_rank) > 1 else by_rank[0]
-    if "pool" in fields:
+    for key in sorted(fields.keys() & {"pool", "peer"}):
         try:
-            fields["pool"] = json.loads(fields["pool"])
+            fields[key] = json.loads(fields[key])
         except (ValueError, RecursionError):
-            raise _BadAnnotation("pool", settings["pool"], "it must be a JSON object") from None
+            raise _BadAnnotation(key, settings[key], "it must be a JSON object") from None
     try:
         spec = WorkerSpec(id=id, url=f"http://{host}:{port}", **fields)
     except ValidationError as error:
         raise _annotation_at_fault(error, settings) from None
+    is_unready = not (pod.takes_traffic or spec.draining or pod.metadata.deletion_timestamp)
     if not pod.takes_traffic:
         spec = spec.model_copy(update={"draining": True})
-    return Found(spec, f"{pod.metadata.uid}/{_restarts(pod, settings.get('container'), port)}")
+    restarts = _restarts(pod, settings.get("container"), port)
+    return Found(spec, f"{pod.metadata.uid}/{restarts}", is_unready, pod.is_follower)
 
 
 def _port(key: str, text: str) -> int:
@@ -193,7 +199,7 @@ def _annotation_at_fault(error: ValidationError, settings: dict[str, str]) -> _B
 
 def _restarts(pod: Pod, container: str | None, port: int) -> int:
     """Counts the restarts of the engine's container, if it can be told from its sidecars."""
-    names = pod.container_names
+    names = [each.name for each in pod.spec.containers]
     if container is not None and container not in names:
         raise _BadAnnotation("container", container, f"the containers are {', '.join(names)}")
     return pod.restarts([container] if container else pod.containers_serving(port) or names)

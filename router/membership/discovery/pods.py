@@ -11,21 +11,23 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from router.config.options import RouterOptions
-from router.core.errors import CannotStart, quoted
-from router.core.tasks import repeat
-from router.fleet.client import CallFailed, describe
+from router.engines.client import CallFailed, describe
+from router.errors import CannotStart, quoted
 from router.membership.discovery.access import ClusterAccess, NoAccess, account_access, in_cluster
+from router.membership.discovery.followers import FollowerCheck
 from router.membership.discovery.inference_pool import POOL_API, pool_changed, pool_query, read_pool
 from router.membership.discovery.kube_api import KubeApi, KubeApiError, ResourceQuery
-from router.membership.discovery.kubeconfig import Kubeconfig
 from router.membership.discovery.pod import Pod
 from router.membership.discovery.pod_specs import PodSpecs
 from router.membership.discovery.source import Found, Publish, report
+from router.options import RouterOptions
+from router.tasks import repeat
 
 _MAX_BACKOFF_FACTOR = 8
 _MAX_RETRY_AFTER_SECONDS = 300
+_FOLLOWER_CHECK_FACTOR = 6
 _VERSION_EXPIRED = 410
+_USUAL_KUBECONFIG = "~/.kube/config"
 _DNS_LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 
 
@@ -60,6 +62,7 @@ class PodDiscovery:
         self._relist_seconds = relist_seconds
         self._retry_seconds = retry_seconds
         self._specs = PodSpecs(options)
+        self._followers = FollowerCheck()
         self._published: list[Found] | None = None
         self._backoff_factor = 1
         self._retry_after_seconds = 0
@@ -77,7 +80,15 @@ class PodDiscovery:
             )
 
     async def run(self, publish: Publish) -> None:
-        await repeat(lambda: self._round(publish), self._pause_seconds)
+        check_seconds = _FOLLOWER_CHECK_FACTOR * self._retry_seconds
+        await asyncio.gather(
+            repeat(lambda: self._round(publish), self._pause_seconds),
+            repeat(lambda: self._check_followers(publish), check_seconds),
+        )
+
+    async def _check_followers(self, publish: Publish) -> None:
+        if self._published is not None and await self._followers.ask(self._specs.found):
+            self._publish(publish)
 
     def _pause_seconds(self) -> float:
         # The jitter keeps replicas from returning to a busy API server all at once.
@@ -142,6 +153,8 @@ class PodDiscovery:
                 self._specs.update(pod)
                 names.append(pod.metadata.name)
         self._specs.keep_only(names)
+        if self._published is None:  # A restart must not drop the followers that were workers.
+            await self._followers.ask(self._specs.found)
         self._publish(publish)
         async with api.watch(query, version, self._relist_seconds) as changes:
             # An error is cleared only once the watch is open, because an account may be allowed
@@ -156,7 +169,7 @@ class PodDiscovery:
                 self._publish(publish)
 
     def _publish(self, publish: Publish) -> None:
-        found = self._specs.found
+        found = self._followers.workers_among(self._specs.found)
         if found != self._published:
             publish(list(found))
             self._published = found
@@ -205,12 +218,12 @@ def _why_unreachable(error: Exception) -> str:
 
 
 def _access_reader(given: Path | None) -> Callable[[], ClusterAccess]:
-    if given:
-        return Kubeconfig([given.expanduser()]).access
-    if named := [Path(path) for path in os.environ.get("KUBECONFIG", "").split(os.pathsep) if path]:
-        return Kubeconfig([path for path in named if os.path.exists(path)] or named).access
-    if in_cluster():
+    named = [Path(path) for path in os.environ.get("KUBECONFIG", "").split(os.pathsep) if path]
+    paths = [given] if given else named
+    if not paths and in_cluster():
         return account_access
-    if os.path.exists(usual := os.path.expanduser("~/.kube/config")):
-        return Kubeconfig([Path(usual)]).access
-    raise NoAccess("this is not a Pod, and there is no ~/.kube/config; set --kubeconfig")
+    if not paths and not os.path.exists(os.path.expanduser(_USUAL_KUBECONFIG)):
+        raise NoAccess(f"this is not a Pod, and there is no {_USUAL_KUBECONFIG}; set --kubeconfig")
+    from router.membership.discovery.kubeconfig import Kubeconfig
+
+    return Kubeconfig(paths or [Path(_USUAL_KUBECONFIG)]).access

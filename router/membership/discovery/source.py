@@ -15,6 +15,10 @@ class Found(NamedTuple):
     spec: WorkerSpec
     incarnation: str
     """A value that changes whenever the worker's engine has lost its cache."""
+    is_unready: bool = False
+    """Whether it drains only because its Pod fails its readiness probe."""
+    is_follower: bool = False
+    """Whether it is a further node of a multi-node engine, and so may have no server."""
 
 
 Publish = Callable[[list[Found]], None]

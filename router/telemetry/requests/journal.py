@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Mapping
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from router.telemetry.requests.access_log import AccessLog
 from router.telemetry.requests.recent import RecentRequests
@@ -10,14 +10,8 @@ from router.telemetry.requests.record import LONGEST_ID, RequestRecord
 from router.telemetry.requests.totals import RequestTotals
 from router.telemetry.requests.window import RequestWindow
 
-
-class RequestTracer(Protocol):
-    """Makes spans. The one that there is needs the `tracing` extra, so it is not imported here."""
-
-    @property
-    def dropped(self) -> int: ...
-
-    def begin(self, record: RequestRecord, headers: Mapping[str, str]) -> None: ...
+if TYPE_CHECKING:  # It needs the `tracing` extra.
+    from router.telemetry.requests.spans import OtlpTracer
 
 
 class RequestJournal:
@@ -31,7 +25,7 @@ class RequestJournal:
         self.window = RequestWindow()
         self.recent = RecentRequests()
         self.access_log: AccessLog | None = None
-        self.tracer: RequestTracer | None = None
+        self.tracer: OtlpTracer | None = None
 
     @property
     def needs_every_record(self) -> bool:
@@ -46,7 +40,7 @@ class RequestJournal:
 
     def end(self, record: RequestRecord, status: int, now: float) -> None:
         record.on_end(status, now)
-        self.recent.on_end(record)
+        self.recent.on_end(record, now)
         self.window.add(record, status, now)
         if record.is_forwarded:
             self.totals.add(record, status, now)

@@ -4,15 +4,16 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
-from router.core.errors import RouterError
-from router.load.speed import prefill_work
-from router.policy.decision import Decision, Question
-from router.telemetry.history import summary_of
-from router.tenants.tenant import Tenant
+from router.errors import RouterError
+from router.fleet.load.speed import prefill_work
+from router.scheduling.decision import Decision, Question
+from router.scheduling.history import summary_of
+from router.scheduling.tenant import Tenant
 
 CLIENT_LEFT = 499
 LONGEST_ID = 200
 _LONGEST_DETAIL = 400
+_SLOW_HELD_SECONDS, _SLOW_FIRST_TOKEN_SECONDS, _SLOW_REPLY_SECONDS = 1.0, 2.0, 10.0
 
 Ending = Literal["served", "failed", "refused", "abandoned"]
 """`failed` is the fleet's fault, `refused` is the request's, and `abandoned` the client's."""
@@ -42,6 +43,8 @@ class Attempt(Struct, gc=False):
     """What the prefilling worker takes, as a multiple of the guessed time."""
     ended_at: float | None = None
     failure: str | None = None
+    refusal: str | None = None
+    """The error that the worker answered, where that was the client's own to read."""
 
 
 class RequestRecord(Struct, gc=False):
@@ -73,14 +76,22 @@ class RequestRecord(Struct, gc=False):
     ended_at: float | None = None
     attempts: tuple[Attempt, ...] = ()
     prompt_tokens: int | None = None
+    is_prompt_counted: bool = False
+    """Whether `prompt_tokens` is the engine's count or exact, and so no estimate."""
     cached_tokens: int | None = None
     """As the engine reported them."""
     output_tokens: int | None = None
+    """As the engine reported them."""
+    estimated_output_tokens: int | None = None
+    """A stream's events, where the engine reported no count."""
+    has_run: bool = False
+    """Whether a worker worked on it, even if its client left or its reply was cut."""
     status: int | None = None
     error: str | None = None
     detail: str | None = None
     explanation: dict[str, Any] | None = None
     """The last decision's costs, if it was one of those sampled."""
+    is_explanation_dropped: bool = False
     trace: RequestTrace | None = None
     traceparent: str | None = None
     """What to send to the worker of the present attempt, while spans are on."""
@@ -92,11 +103,13 @@ class RequestRecord(Struct, gc=False):
 
     def on_parsed(self, question: Question, now: float) -> None:
         self.model = question.model
-        self.prompt_tokens = question.prompt.length
+        self.prompt_tokens = question.prompt.length + question.batch.tokens
+        self.is_prompt_counted = question.prompt.exact and not question.batch.prompts
         self.parsed_at = now
 
-    def on_assigned(self, decision: Decision, held_seconds: float, now: float) -> None:
-        leg = decision.prefill or decision
+    def on_assigned(self, decision: Decision, now: float) -> None:
+        held_seconds = 0.0 if self.held_since is None else now - self.held_since
+        leg = decision.first_leg
         attempt = Attempt(
             decision.target.worker.id,
             decision.target.rank,
@@ -114,10 +127,13 @@ class RequestRecord(Struct, gc=False):
         if self.trace:
             self.traceparent = self.trace.begin_attempt(now)
 
-    def on_usage(self, prompt_tokens: int | None, cached_tokens: int | None) -> None:
+    def on_usage(
+        self, prompt_tokens: int | None, cached_tokens: int | None, *, is_comparable: bool
+    ) -> None:
         """The engine's count replaces the router's, which may be an estimate in other units."""
         self.cached_tokens = cached_tokens
-        if prompt_tokens and self.prompt_tokens and prompt_tokens != self.prompt_tokens:
+        self.is_prompt_counted |= bool(prompt_tokens)
+        if is_comparable and prompt_tokens and self.prompt_tokens:
             attempt = self.attempts[-1]
             attempt.predicted_tokens = (
                 attempt.predicted_tokens * prompt_tokens // self.prompt_tokens
@@ -128,6 +144,14 @@ class RequestRecord(Struct, gc=False):
         attempt = self.attempts[-1]
         attempt.ended_at = now
         attempt.failure = why[:_LONGEST_DETAIL]
+
+    def on_error_read(self, worker: str, why: str) -> None:
+        """A gateway shows an error's body only after its status has failed the attempt."""
+        attempt = self.attempts[-1]
+        if attempt.failure:
+            attempt.failure = why
+        else:
+            attempt.refusal = f"{worker} refused it: {why}."
 
     def on_refused(self, error: RouterError) -> None:
         """The router itself answers with an error."""
@@ -142,10 +166,16 @@ class RequestRecord(Struct, gc=False):
             return
         if status == CLIENT_LEFT:
             self.error = "client_left"
-            self.detail = "The client closed its connection before the reply had ended."
+            moment = "before the reply had ended"
+            if self.held_since is not None:
+                moment = f"after {self.held_seconds(now):.0f} s in the router's queue"
+            self.detail = f"The client closed its connection {moment}."
         elif last and last.failure:
             self.error = "worker_failed"
             self.detail = f"{last.worker} failed: {last.failure}."
+        elif last and last.refusal:
+            self.error = "worker_refused"
+            self.detail = last.refusal
         else:
             self.error = "worker_refused" if status < 500 else "worker_failed"
             self.detail = f"{last.worker if last else 'A worker'} answered {status}."
@@ -158,6 +188,19 @@ class RequestRecord(Struct, gc=False):
         if status == CLIENT_LEFT:
             return "abandoned"
         return "refused" if 400 <= status < 500 and status != 429 else "failed"
+
+    @property
+    def is_held(self) -> bool:
+        return self.held_since is not None and self.ended_at is None
+
+    def is_slow(self, now: float) -> bool:
+        """Only a stream shows its first token, so any other reply is judged by its end."""
+        end = now if self.ended_at is None else self.ended_at
+        if self.held_seconds(end) >= _SLOW_HELD_SECONDS:
+            return True
+        if self.first_token_at is None:
+            return end - self.arrived_at >= _SLOW_REPLY_SECONDS
+        return self.first_token_at - self.arrived_at >= _SLOW_FIRST_TOKEN_SECONDS
 
     def held_seconds(self, now: float) -> float:
         return self.earlier_held_seconds + (0 if self.held_since is None else now - self.held_since)
@@ -186,10 +229,12 @@ class RequestRecord(Struct, gc=False):
             "held_seconds": round(self.held_seconds(end), 6),
             "first_token_seconds": first_token and round(first_token - self.arrived_at, 6),
             "duration_seconds": round(end - self.arrived_at, 6),
-            "prompt_tokens": self.prompt_tokens,
+            "prompt_tokens": self.prompt_tokens if self.is_prompt_counted else None,
+            "estimated_prompt_tokens": None if self.is_prompt_counted else self.prompt_tokens,
             "predicted_tokens": last and last.predicted_tokens,
             "cached_tokens": self.cached_tokens,
             "output_tokens": self.output_tokens,
+            "estimated_output_tokens": self.estimated_output_tokens,
             "error": self.error,
             "detail": self.detail,
             "trace_id": self.trace_id,

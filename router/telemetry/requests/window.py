@@ -2,9 +2,9 @@
 
 from collections import Counter, deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 
-from router.telemetry.history import HISTORY_STEP_SECONDS
+from router.scheduling.history import HISTORY_STEP_SECONDS
 from router.telemetry.requests.record import Ending, RequestRecord
 
 WINDOW_SECONDS = 60
@@ -19,12 +19,15 @@ class Cause:
     ending: Ending
     detail: str
     """The latest one's."""
+    last_at: float = 0.0
     requests: int = 0
 
 
 @dataclass(slots=True)
 class TenantFigures:
     requests: int = 0
+    """Those that have ended. The waits are also of the `open_requests`."""
+    open_requests: int = 0
     errors: int = 0
     held_seconds: float = 0.0
     longest_held_seconds: float = 0.0
@@ -35,9 +38,7 @@ class TenantFigures:
 
     def add(self, record: RequestRecord, now: float) -> None:
         self.requests += 1
-        if held := record.held_seconds(now):
-            self.held_seconds += held
-            self.longest_held_seconds = max(self.longest_held_seconds, held)
+        self._add_wait(record, now)
         if record.error:
             self.errors += record.ending != "abandoned"
         elif record.attempts and record.prompt_tokens:
@@ -47,15 +48,14 @@ class TenantFigures:
                 self.checked_prompt_tokens += record.prompt_tokens
                 self.cached_tokens += record.cached_tokens
 
-    def merge(self, other: "TenantFigures") -> None:
-        self.requests += other.requests
-        self.errors += other.errors
-        self.held_seconds += other.held_seconds
-        self.longest_held_seconds = max(self.longest_held_seconds, other.longest_held_seconds)
-        self.prompt_tokens += other.prompt_tokens
-        self.predicted_tokens += other.predicted_tokens
-        self.checked_prompt_tokens += other.checked_prompt_tokens
-        self.cached_tokens += other.cached_tokens
+    def add_open(self, record: RequestRecord, now: float) -> None:
+        self.open_requests += 1
+        self._add_wait(record, now)
+
+    def _add_wait(self, record: RequestRecord, now: float) -> None:
+        if held := record.held_seconds(now):
+            self.held_seconds += held
+            self.longest_held_seconds = max(self.longest_held_seconds, held)
 
 
 @dataclass(slots=True)
@@ -80,7 +80,7 @@ class RequestWindow:
         if code := record.error:
             cause = step.causes.setdefault((status, code), Cause(status, code, record.ending, ""))
             cause.requests += 1
-            cause.detail = record.detail or ""
+            cause.detail, cause.last_at = record.detail or "", now
         if label := record.tenant_label:
             figures = step.tenants.get(label) or step.tenants.setdefault(label, TenantFigures())
             figures.add(record, now)
@@ -107,11 +107,10 @@ class RequestWindow:
         return {label for step in self._steps for label in step.tenants}
 
     def tenant(self, label: str) -> TenantFigures:
-        total = TenantFigures()
-        for step in self._steps:
-            if figures := step.tenants.get(label):
-                total.merge(figures)
-        return total
+        parts = [step.tenants[label] for step in self._steps if label in step.tenants]
+        sums = {f.name: sum(getattr(part, f.name) for part in parts) for f in fields(TenantFigures)}
+        longest = max((part.longest_held_seconds for part in parts), default=0.0)
+        return replace(TenantFigures(**sums), longest_held_seconds=longest)
 
     def prefill_seconds(self, label: str, total: float) -> float:
         """The part of a tenant's `total` that falls within the window."""

@@ -5,7 +5,7 @@ import pytest
 
 from api.commands.doctor import examine_all
 from api.commands.status import print_status
-from router.telemetry.trace import read_trace
+from router.simulation.traces.reader import read_trace
 from tests.support.engines import CHAT, answer, without_events, words
 from tests.support.router import free_port, run_command
 
@@ -28,7 +28,7 @@ async def test_a_port_in_use_is_named(router):
 async def test_doctor_passes_a_sound_engine(start_worker):
     code, output = await run_command("doctor", "--worker", (await start_worker()).url)
     assert code == 0, output
-    assert re.findall(r"ok +(\w+):", output) == ["probe", "tokens", "events", "hit"]
+    assert re.findall(r"ok +(\w+):", output) == ["probe", "tokens", "events", "hit", "salt"]
     assert "replay_endpoint" not in output
 
 
@@ -40,6 +40,7 @@ async def test_doctor_checks_a_base_model_by_completions(start_worker, capsys):
         "tokens",
         "events",
         "hit",
+        "salt",
     ]
 
 
@@ -106,7 +107,7 @@ async def test_recorded_traffic_is_a_trace_that_shows_shared_prefixes(
     for text, salt in [(words(1100), None), (words(1600), None), (words(1100), "tenant")]:
         await router.chat(text, max_tokens=5, cache_salt=salt)
     await router.stop()
-    short, long, salted = read_trace(file)
+    short, long, salted = read_trace(file).requests
     assert (short.input_length, short.output_length, len(short.hash_ids)) == (1102, 5, 3)
     assert short.session_id == long.session_id != salted.session_id
     assert short.hash_ids[:2] == long.hash_ids[:2]

@@ -26,6 +26,14 @@ async def test_the_agents_demo_shows_the_cliff_and_its_absence():
     assert few > admitted > collapsed
 
 
+@pytest.mark.slow
+async def test_the_restart_demo_has_cold_turns_only_without_peers():
+    code, output = await run_command("demo", "--restart", "--port", "0")
+    alone, with_peers = map(int, re.findall(r"peers +\d+ +(\d+)", output))
+    assert code == 0
+    assert alone > 10 * max(1, with_peers)
+
+
 @pytest.mark.parametrize(
     ("path", "fields", "status", "cause"),
     [

@@ -45,7 +45,7 @@ def test_json_has_the_chosen_policies_and_progress_stays_out_of_it(trace):
     assert list(figures["policies"]) == ["sglang", "balanced"]
     ours = figures["policies"]["balanced"]
     assert " ".join(ours) == (
-        "hit_rate ttft_mean_s ttft_p50_s ttft_p99_s tpot_mean_s rejected "
+        "hit_rate ttft_mean_s ttft_p50_s ttft_p99_s tpot_mean_s rejected abandoned "
         "turns_a_second ttft_max_s slowdown"
     )
     assert 0 < ours["hit_rate"] <= figures["pooled_hit_rate"] < 1
@@ -137,6 +137,10 @@ def test_a_bad_trace_is_refused_with_its_cause(trace, content, message):
         (["--users", "4"], "has a session_id"),
         (["--seconds", "60"], "--seconds needs --users"),
         (["--cpu-tokens", "100"], "at least 512"),
+        (["--peers"], "--peers needs --cpu-tokens"),
+        (["--replace-every", "nan"], "--replace-every"),
+        (["--give-up", "nan"], "--give-up"),
+        (["--replace-every", "0"], "--replace-every"),
         (["--workers", "0"], "--workers"),
         (["--hardware", "1b"], "--hardware"),
         (["--report", "missing/report.html"], "there is no folder missing"),
@@ -226,6 +230,7 @@ def test_sessions_without_times_ask_for_users(sessions):
     ("line", "warning"),
     [
         ({"input_length": 90}, "20 of 20 prompts are shorter than the simulator's blocks"),
+        ({"input_length": 900, "output_length": 0}, "20 of 20 requests have no output"),
         ({"input_length": 900, "estimated": True}, "20 of 20 prompts are estimates"),
     ],
 )

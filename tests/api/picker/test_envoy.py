@@ -10,8 +10,8 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from api.config.settings import Settings
-from api.server.run import running
+from api.commands.serve import running
+from api.server.settings import Settings
 from tests.support.cluster import make_certificate
 from tests.support.engines import (
     CHAT,
@@ -122,12 +122,28 @@ async def test_a_body_of_8_mb_arrives_unchanged(start_gateway, start_worker, mod
     assert worker.sent_to(COMPLETIONS)[0].body == body
 
 
+async def test_a_stream_whose_reply_is_buffered_holds_nobody(start_gateway, start_worker):
+    worker = await start_worker(routes={COMPLETIONS: hang})
+    gateway, router = await start_gateway(worker, envoy=lambda c: c.body_modes(DUPLEX, "BUFFERED"))
+    blocker = ask(gateway, LONG)
+    await eventually(lambda: worker.in_flight == 1)
+    worker.routes[COMPLETIONS] = answer()
+    assert (await ask(gateway, 50, first=1)).status == 200
+    assert await router.metric("holds_total") == 0
+    blocker.cancel()
+
+
 @BODY_MODES
 async def test_a_request_is_held_and_one_too_many_gets_429(start_gateway, start_worker, modes):
-    worker = await start_worker(routes={COMPLETIONS: hang})
+    async def gauges(request):
+        return web.Response(text="vllm:num_requests_waiting 1\n")
+
+    worker = await start_worker(routes={COMPLETIONS: hang, "/metrics": gauges})
     gateway, router = await start_gateway(worker, envoy=lambda c: c.body_modes(*modes), max_held=1)
     blocker = ask(gateway, LONG)
     await eventually(lambda: worker.in_flight == 1)
+    readings = len(worker.sent_to("/metrics"))
+    await eventually(lambda: len(worker.sent_to("/metrics")) > readings + 1)
     worker.routes[COMPLETIONS] = answer()
 
     leaver = ask(gateway, 50, first=1)
@@ -177,10 +193,10 @@ async def test_a_tenants_salt_reaches_the_worker(start_gateway, start_worker, mo
     gateway, _ = await start_gateway(
         worker,
         envoy=lambda config: config.body_modes(*modes),
-        tenants=[{"name": "search", "cache_salt": "pepper"}],
+        tenants=[{"name": "search", "cache_salt": "pepper"}, {"name": "open", "isolated": False}],
         tenant_header="x-team",
     )
-    teams = ["search", "other", "search"]
+    teams = ["search", "open", "search"]
     replies = [await gateway.post(COMPLETIONS, STREAM, {"x-team": team}) for team in teams]
     assert [reply.overlap for reply in replies] == [0, 0, 96]
     salted, plain, _ = (seen.json for seen in worker.sent_to(COMPLETIONS))
@@ -390,3 +406,20 @@ async def test_without_a_picker_envoy_fails_closed(start_envoy, start_worker):
     gateway = await start_envoy(free_port())
     reply = await gateway.post(COMPLETIONS, STREAM, {"x-gateway-destination-endpoint": worker.id})
     assert (reply.status, worker.seen) == (500, [])
+
+
+@pytest.mark.parametrize(("tokens", "billed"), [(0, 0), (3, 100)])
+async def test_an_error_in_a_stream_that_is_buffered_is_no_success(
+    start_gateway, start_worker, tokens, billed
+):
+    async def fail(request):
+        events = b"data: {}\n\n" * tokens + b'data: {"error":{"code":503}}\n\ndata: [DONE]\n\n'
+        return web.Response(body=events, content_type="text/event-stream")
+
+    worker = await start_worker(routes={COMPLETIONS: fail})
+    gateway, router = await start_gateway(worker, envoy=lambda c: c.body_modes(DUPLEX, "BUFFERED"))
+    await gateway.post(COMPLETIONS, STREAM)
+    await router.until(lambda: router.metric("request_outcomes_total"), 1)
+    assert await router.metric("request_outcomes_total", status="503") == 1
+    assert await router.metric("request_prompt_tokens_total") == billed
+    assert await router.metric("request_first_token_seconds_count") == 0

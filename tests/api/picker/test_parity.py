@@ -4,7 +4,7 @@ import asyncio
 import json
 
 from tests.support.engines import COMPLETIONS, answer
-from tests.support.events import stored_prompt
+from tests.support.events import cleared, stored_prompt
 from tests.support.otlp import OtlpReceiver
 from tests.support.router import eventually
 
@@ -12,7 +12,7 @@ BODY = {"model": "demo", "prompt": list(range(100))}
 USAGE = {"prompt_tokens": 100, "completion_tokens": 3}
 TENANTS = [
     {"name": "search", "keys": ["search-key"], "cache_salt": "pepper", "max_requests": 1},
-    {"name": "batch"},
+    {"name": "batch", "isolated": False},
 ]
 
 
@@ -24,9 +24,10 @@ async def test_a_cold_request_waits_for_room_while_a_warm_one_passes(start_picke
     worker = await start_worker()
     router = await start_picker({"url": worker.url, "capacity_tokens": 300_000})
     session = {"model": "demo", "prompt": list(range(200_000))}
-    await router.push(worker.id, stored_prompt(session["prompt"]))
-    for _ in range(4):  # The admission rule is on only where most prompts return.
+    for _ in range(4):  # The admission rule is on only where prompts return, and find no blocks.
+        await router.push(worker.id, stored_prompt(session["prompt"]), cleared())
         await (await router.exchange().request(COMPLETIONS, session)).reply({})
+    await router.push(worker.id, stored_prompt(session["prompt"]))
     session["stream"] = True
     decoding = await router.exchange().request(COMPLETIONS, session)
     await decoding.reply_head()

@@ -8,7 +8,7 @@ import sys
 import grpc
 import pytest
 
-from router.core.errors import CannotStart
+from router.errors import CannotStart
 from tests.support.engines import COMPLETIONS, without_events
 from tests.support.events import stored_prompt
 from tests.support.ext_proc import EXT_PROC, Exchange, channel, health
@@ -134,8 +134,8 @@ WITHOUT_THE_EXTRA = """
 import asyncio, sys
 sys.modules.update(dict.fromkeys(["grpc", "google", "cryptography"]))
 from api.commands.cli import main
-from api.config.settings import Settings
-from api.server.run import running
+from api.server.settings import Settings
+from api.commands.serve import running
 
 async def start():
     async with running(Settings(port=0)):

@@ -153,7 +153,7 @@ async def test_sglang_is_judged_by_its_ready_route(start_router, start_worker):
     worker.routes["/health"] = answer(status=503)
     await until_checked(worker, 12, "/ready")
     assert await router.metric("worker_ejections_total") == 0
-    worker.routes |= {"/health": answer(), "/ready": answer(status=503)}
+    worker.routes["/ready"] = answer(status=503)  # Both fail at once, so it is stopping.
     await router.until_state(worker.id, "unhealthy")
 
 

@@ -34,8 +34,9 @@ async def test_held_requests_go_shortest_first(start_router, start_worker):
 async def test_a_full_queue_and_a_long_wait_are_refused(start_router, start_worker):
     router, _, blocker = await backed_up(start_router, start_worker, max_held=1, max_wait_seconds=1)
     replies = await asyncio.gather(ask(router, 50, 1), ask(router, 50, 2))
-    assert {(r.status, r.headers["retry-after"]) for r in replies} == {(429, "1")}
-    assert {r.json["error"]["code"] for r in replies} == {"queue_full", "queue_timeout"}
+    waits = {r.json["error"]["code"]: int(r.headers["retry-after"]) for r in replies}
+    assert {r.status for r in replies} == {429}
+    assert 1 <= waits["queue_timeout"] <= 2 and 10 <= waits["queue_full"] <= 20
     blocker.cancel()
 
 

@@ -7,7 +7,7 @@ import anthropic
 import pytest
 
 from api.proxy import unscheduled
-from router.prompts.apis import APIS, TOKENIZER_ROUTES
+from router.engines.apis import APIS, TOKENIZER_ROUTES
 from tests.support.engines import answer, hang, hang_up, open_stream
 from tests.support.router import PATIENCE_SECONDS, eventually
 
@@ -159,7 +159,7 @@ async def test_the_model_list_keeps_the_engines_fields_and_the_shortest_context(
     ("key", "model", "status"), [("wrong", "m", 401), ("k", "absent", 404), ("k", "m", 503)]
 )
 async def test_the_routers_own_errors_parse_in_anthropics_client(start_router, key, model, status):
-    router = await start_router(api_key="k")
+    router = await start_router(api_key="k", admin_key="admin")
     await router.add("a")
     async with anthropic.AsyncAnthropic(base_url=router.url, api_key=key, max_retries=0) as client:
         with pytest.raises(anthropic.APIStatusError) as raised:

@@ -10,6 +10,7 @@ from aiohttp import web
 from tests.support.engines import (
     CHAT,
     COMPLETIONS,
+    SSE,
     answer,
     hang,
     hang_up,
@@ -17,7 +18,7 @@ from tests.support.engines import (
     without_events,
 )
 from tests.support.events import stored_prompt
-from tests.support.router import eventually, free_port
+from tests.support.router import PATIENCE_SECONDS, eventually, free_port
 
 PROMPT = list(range(200))
 BODY = {"model": "demo", "prompt": PROMPT, "max_tokens": 9}
@@ -146,8 +147,9 @@ async def test_the_prefills_reply_ends_its_load_and_a_client_that_leaves_ends_bo
 async def test_a_decoder_never_serves_alone(router, prefill, decode):
     await router.push(decode.id, stored_prompt(PROMPT[:192]))
     assert (await router.route(PROMPT, "demo"))["prefill"] == prefill.id
-    several = await router.post(COMPLETIONS, json.dumps(BODY | {"n": 2}))
-    assert (several.status, several.json["error"]["code"]) == (400, "cannot_split")
+    for fields in ({"n": 2}, {"echo": True, "logprobs": 1}):
+        reply = await router.post(COMPLETIONS, json.dumps(BODY | fields))
+        assert (reply.status, reply.json["error"]["code"]) == (400, "cannot_split")
     await prefill.stop()
     await router.until_state(prefill.id, "unhealthy")
     reply = await router.post(COMPLETIONS, BODY)
@@ -164,3 +166,20 @@ async def test_what_cannot_be_split_goes_to_a_worker_that_does_both(
         whole.id
     }
     assert {(await router.post(COMPLETIONS, BODY)).status for _ in range(4)} == {200}
+
+
+@pytest.mark.parametrize(("code", "statuses"), [(503, {200}), (400, {200, 400})])
+async def test_an_error_inside_a_prefills_stream_counts_as_its_status(
+    start_router, start_sglang, prefill, decode, code, statuses
+):
+    async def refuse(request):
+        event = b'data: {"error":{"message":"No.","code":%d}}\n\ndata: [DONE]\n\n' % code
+        return web.Response(body=event, headers=SSE)
+
+    refusing = await start_sglang("prefill")
+    refusing.routes[COMPLETIONS] = refuse
+    router = await start_router(refusing, prefill, decode, policy="round-robin")
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        replies = [await router.post(COMPLETIONS, BODY | {"stream": True}) for _ in range(2)]
+    assert refusing.sent_to(COMPLETIONS) and {reply.status for reply in replies} == statuses
+    await eventually(lambda: decode.in_flight == 0)

@@ -319,7 +319,11 @@ async def test_affinity_expires(start_router, start_worker):
 
 
 async def test_a_burst_on_a_new_prefix_stays_together_before_its_events(start_router, start_worker):
-    workers = [await start_worker(routes={"/v1/completions": stream_for_ever}) for _ in range(4)]
+    async def prefill(request):
+        await asyncio.sleep(0.3)  # An instant prefill would be free to repeat elsewhere.
+        await stream_for_ever(request)
+
+    workers = [await start_worker(routes={"/v1/completions": prefill}) for _ in range(4)]
     router = await start_router(*workers)
     bodies = [{"model": "demo", "prompt": [*range(8000), n], "stream": True} for n in range(8)]
     streams = await asyncio.gather(

@@ -5,9 +5,9 @@ import json
 import pytest
 from aiohttp import web
 
-from router.fleet.gauges import read_gauges
-from router.scheduling.first_token import FirstTokenReader
-from router.scheduling.usage import Usage, UsageReader
+from router.engines.gauges import read_gauges
+from router.engines.streams import EventReader
+from router.engines.usage import Usage, UsageReader
 from tests.support.engines import CHAT, answer
 from tests.support.tools import CAPTURES
 
@@ -97,9 +97,12 @@ def test_usage_is_read(name, usage):
 
 @pytest.mark.parametrize(("api", "events_before"), [("chat", 0), ("messages", 0), ("responses", 2)])
 def test_the_first_token_is_found(api, events_before):
-    reader = FirstTokenReader(api)
+    reader = EventReader(api)
     events = captured(f"{api}_stream.sse").split(b"\n\n")
-    assert [reader.feed(event + b"\n\n") for event in events].index(True) == events_before
+    for event in events[: events_before + 1]:
+        assert not reader.has_token
+        reader.feed(event + b"\n\n")
+    assert (reader.has_token, reader.error) == (True, None)
 
 
 def test_gauges_are_read():

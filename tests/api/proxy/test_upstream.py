@@ -4,11 +4,12 @@ import asyncio
 import random
 import ssl
 import subprocess
+from contextlib import closing
 
 import pytest
 
-from api.http.head import RequestHead
 from api.proxy.upstream import NotConnected, Upstream
+from api.server.head import RequestHead
 from tests.support.engines import CHAT, open_stream
 from tests.support.router import eventually
 from tests.support.tools import need
@@ -182,3 +183,24 @@ async def test_a_worker_behind_tls_is_served_only_if_its_certificate_is_trusted(
     worker.upstream = Upstream()
     assert await worker.ask(streamed=True) == (200, b"hello")
     server.close()
+
+
+async def test_a_connection_that_the_worker_closes_as_it_is_reused_is_dialled_again(cleanup):
+    async def serve_one(reader, writer):
+        await reader.readuntil(b"{}")
+        writer.write(WHOLE["length"])
+        await reader.read(1)
+        writer.write(last_words)
+        writer.close()
+
+    server = await cleanup.enter_async_context(
+        await asyncio.start_server(serve_one, "127.0.0.1", 0)
+    )
+    worker = ScriptedWorker()
+    worker.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    worker.upstream = cleanup.enter_context(closing(Upstream()))
+    last_words = b""
+    assert [await worker.ask() for _ in range(3)] == [(200, b"hello")] * 3
+    last_words = OK  # A worker that began to answer has read the request.
+    with pytest.raises(ConnectionError):
+        await worker.ask()

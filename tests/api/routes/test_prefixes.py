@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from api.commands.demo.engine import tokens_of
+from router.simulation.cache import PrefixCache
 from tests.support.engines import CHAT, COMPLETIONS, answer, hang, without_events, words
 from tests.support.events import cleared
 from tests.support.router import eventually, until_passes
@@ -32,7 +33,7 @@ async def test_a_prefix_is_kept_on_so_many_workers_through_a_cache_reset(
     holder = workers[(await until_held_by(router, 2))[0]]
     assert [seen.json["max_tokens"] for seen in warmings(*workers.values())] == [1, 1]
 
-    holder.engine.cache.clear_idle()
+    holder.engine.cache = PrefixCache(holder.engine.cache.capacity)
     holder.engine.publisher.publish([cleared()])
     await eventually(lambda: len(warmings(*workers.values())) == 3)
     await until_held_by(router, 2)
@@ -126,7 +127,8 @@ async def test_a_bad_prefix_is_refused(router, change, status):
     assert await router.ok("GET", "/v1/prefixes") == {"prefixes": []}
 
 
-async def test_a_model_is_served_while_its_only_worker_is_warmed(start_router, start_worker):
+@pytest.mark.slow
+async def test_a_request_outlasts_a_warming_that_never_ends(start_router, start_worker):
     worker = await start_worker(routes={COMPLETIONS: hang})
     router = await start_router({"id": "a", "model": "demo", "draining": True})
     await router.ok("POST", "/v1/prefixes", PREFIX)

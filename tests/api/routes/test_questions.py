@@ -91,7 +91,6 @@ async def test_block_sizes_differ_within_one_model(router):
         lambda body: json.dumps(body, indent=2).replace("\n", "\r\n").encode(),
         lambda body: json.dumps(dict(reversed(body.items())), separators=(" , ", " : ")).encode(),
         lambda body: codecs.BOM_UTF8 + json.dumps(body).encode(),
-        lambda body: json.dumps(body).encode("utf-16"),
         lambda body: json.dumps(body).replace("token_ids", "token\\u005fids").encode(),
         lambda body: json.dumps(
             {"note": {"token_ids": [1]}, "x": '"token_ids":[2]'} | body
@@ -109,6 +108,8 @@ async def test_any_spelling_of_the_json_gets_the_same_answer(pair, spell):
         (b'{"model": "m", "token_ids": [1, 2', 400, "not JSON"),
         (b"", 400, "not JSON"),
         (b"[1]", 400, "object"),
+        ('{"model": "m", "token_ids": [1]}'.encode("utf-16"), 400, "UTF-8"),
+        ('{"model": "m", "token_ids": [1]}'.encode("utf-16-le"), 400, "UTF-8"),
         (b'{"model": "\xff", "token_ids": [1]}', 400, "UTF-8"),
         (b'{"model": "m", "token_ids": [1], "x": ' + b"[" * 5000, 400, "not JSON"),
         ({"model": "m", "token_ids": [1, -2]}, 400, "token_ids[1]"),
@@ -203,7 +204,7 @@ async def test_reservations_expire_and_are_bounded(start_router):
     await router.add("a")
     await router.route(PROMPT, reserve=True)
     refused = await router.post("/v1/route", {"model": "m", "token_ids": PROMPT, "reserve": True})
-    assert (refused.status, refused.headers["retry-after"]) == (429, "1")
+    assert refused.status == 429 and 5 <= int(refused.headers["retry-after"]) <= 10
     await router.until(router.active, 0)
     assert await router.metric("fallbacks_total", kind="reservation_expired") == 1
 
@@ -234,10 +235,32 @@ async def test_callers_that_never_report_back_still_spread(pair):
     assert 3 <= chosen.count("a") <= 7
 
 
+@pytest.mark.parametrize(
+    ("change", "reason", "named"),
+    [
+        ({"block_size": "16"}, "malformed", "block_size"),
+        ({"token_ids": ["x"]}, "malformed", "whole numbers - at `$.token_ids`"),
+        ({"block_hashes": None}, "malformed", "block_hashes"),
+        ({"block_size": 5}, "malformed", "token_ids"),
+        ({"medium": "TAPE"}, "unknown_medium", "medium"),
+        ({"parent_block_hash": 5}, "unknown_parent", "parent_block_hash"),
+    ],
+)
+async def test_a_push_is_told_why_its_event_was_skipped(router, change, reason, named):
+    await router.add("a")
+    told = await router.push("a", stored_prompt(PROMPT) | change)
+    assert told["reasons"] == {reason: 1} and named in told["message"]
+
+
 async def test_pushes_are_numbered_like_batches(router):
     await router.add("a")
     events = [stored_prompt(PROMPT), {"type": "Novel"}]
-    assert await router.push("a", *events, seq=7, epoch="one") == {"applied": 1, "skipped": 1}
+    assert await router.push("a", *events, seq=7, epoch="one") == {
+        "applied": 1,
+        "skipped": 1,
+        "reasons": {"unknown_type": 1},
+        "message": "unknown_type: Invalid value 'Novel' - at `$.type`.",
+    }
     assert await router.push("a", *events, seq=7, epoch="one") == {"applied": 0, "skipped": 0}
     assert (await router.worker("a"))["ranks"] == {"0": {"last_seq": 7, "blocks": 6}}
     await router.ok(

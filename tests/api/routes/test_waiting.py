@@ -6,6 +6,7 @@ import pytest
 
 from api.commands.status import print_status
 from tests.support.engines import COMPLETIONS
+from tests.support.events import cleared, stored_prompt
 
 SESSION = list(range(100_000))
 
@@ -34,6 +35,9 @@ async def full(start_router):
     await router.add("a", capacity_tokens=150_000)
     for _ in range(5):
         await release(router, await reserve(router, SESSION))
+    await router.push("a", stored_prompt(SESSION), cleared())  # The session loses its blocks.
+    await release(router, await reserve(router, SESSION))
+    await router.push("a", stored_prompt(SESSION))
     running = await reserve(router, SESSION)
     await router.ok("POST", f"/v1/reservations/{running.json['reservation']}/first-token")
     return router, running
@@ -46,7 +50,7 @@ async def test_a_cold_question_waits_and_the_router_says_why(full, capsys):
     assert await router.metric("cold_requests", model="m") == 1
     assert await router.metric("saturation", model="m") > 1
     await print_status(router.url, None)
-    assert "More workers or CPU offload" in capsys.readouterr().out
+    assert "a CPU tier of about" in capsys.readouterr().out
     assert "held_seconds" not in running.json
     await release(router, running)
     assert (await waiting).json["held_seconds"] > 0
@@ -65,14 +69,14 @@ async def test_a_caller_that_leaves_gives_up_its_place(full):
 async def test_a_wait_ends_in_a_429(start_router):
     router = await start_router(max_wait_seconds=0.1)
     await router.add("a")
-    await reserve(router, cold(1))
+    await router.back_up(cold(1))
     refusal = await reserve(router, cold(2))
-    assert (refusal.status, refusal.headers["retry-after"]) == (429, "1")
+    assert refusal.status == 429 and refusal.headers["retry-after"] in ("1", "2")
 
 
 async def test_a_waiting_question_keeps_no_more_than_it_is_charged(router):
     await router.add("a")
-    await reserve(router, cold(1, 500_000))
+    await router.back_up(cold(1, 500_000))
     image = {"type": "image_url", "image_url": {"url": "A" * (8 << 20)}}
     chat = {"model": "m", "messages": [{"role": "user", "content": [image]}]}
     body = json.dumps(chat | {"reserve": True, "wait": True}).encode()
@@ -96,9 +100,9 @@ async def test_wait_needs_reserve(router):
 async def test_a_held_reply_says_how_long_it_was_held(start_router, start_worker):
     router = await start_router(await start_worker())
     body = {"model": "demo", "prompt": [1, 2, 3]}
-    blocking = await reserve(router, cold(1), "demo")
+    blocking = await router.back_up(cold(1), "demo")
     waiting = asyncio.create_task(router.post(COMPLETIONS, body))
     await until_held(router, 1)
-    await release(router, blocking)
+    await router.ok("DELETE", blocking)
     assert float((await waiting).headers["x-kvrouter-held-seconds"]) >= 0
     assert "x-kvrouter-held-seconds" not in (await router.post(COMPLETIONS, body)).headers

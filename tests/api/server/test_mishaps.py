@@ -7,11 +7,11 @@ import socket
 
 import pytest
 
-from api.server.run import listen
-from router.core.errors import CannotStart
-from router.fleet.fleet import Fleet
+from api.commands.serve import listen, running
+from api.server.settings import Settings
+from router.errors import CannotStart
 from tests.support.engines import CHAT, answer, hang, open_stream, stream_for_ever
-from tests.support.router import eventually, free_port, run_command
+from tests.support.router import Client, eventually, free_port, run_command
 
 HELLO = {"model": "demo", "messages": [{"role": "user", "content": "Hello"}]}
 H2C = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
@@ -55,8 +55,12 @@ async def test_what_is_not_http_gets_the_usual_error(router):
 @pytest.mark.parametrize(
     ("method", "path"), [("POST", "/v1/route"), ("POST", CHAT), ("GET", "/v1/models/m")]
 )
-async def test_a_fault_of_ours_gets_the_usual_error(router, monkeypatch, caplog, method, path):
-    monkeypatch.setattr(Fleet, "model", lambda *_: 1 / 0)
+async def test_a_fault_of_ours_gets_the_usual_error(cleanup, caplog, method, path):
+    served = await cleanup.enter_async_context(running(Settings(port=0)))
+    router = Client(served.url)
+    await cleanup.enter_async_context(router.http)
+    await router.ready()
+    served.service.fleet.unread_sources = lambda: 1 / 0  # It is asked about any unknown model.
     reply = await router.call(method, path, {"model": "m", "token_ids": [1]})
     assert (reply.status, reply.json["error"]["code"]) == (500, "internal_error")
     assert "log" in reply.message
@@ -97,7 +101,7 @@ async def test_requests_that_outlast_the_drain_are_told_so(
     worker = await start_worker(routes={CHAT: hang, "/v1/responses": stream_for_ever})
     router = await start_process("--worker", worker.url, "--drain-seconds", drain_seconds)
     waiting = asyncio.create_task(router.chat("Hello"))
-    streaming = asyncio.create_task(router.post("/v1/responses", {"input": "Hi", "stream": True}))
+    streaming = await router.http.post("/v1/responses", json={"input": "Hi", "stream": True})
     await eventually(lambda: worker.in_flight == 2)
     for number in signals:
         router.process.send_signal(number)
@@ -105,7 +109,7 @@ async def test_requests_that_outlast_the_drain_are_told_so(
     reply = await waiting
     assert (reply.status, reply.json["error"]["code"]) == (503, "shutting_down")
     with pytest.raises(Exception, match="not completed"):
-        await streaming
+        await streaming.read()
     assert "Traceback" not in router.log.read_text()
 
 

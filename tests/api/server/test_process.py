@@ -10,10 +10,10 @@ import sys
 import aiohttp
 import pytest
 
-from api.config.settings import Settings
-from api.server.run import running
+from api.commands.serve import running
+from api.server.settings import Settings
 from api.server.tls import load_certificate
-from router.core.errors import CannotStart
+from router.errors import CannotStart
 from tests.support.router import eventually, run_command, until_passes
 from tests.support.tools import ROOT, need
 

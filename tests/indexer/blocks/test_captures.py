@@ -7,10 +7,9 @@ import pytest
 
 from indexer.blocks.index import Index
 from indexer.events.decode import decode_batch
-from indexer.ingest.keyed import as_keys
 from indexer.keys.identity import ROOT, key_event
 from indexer.keys.prompt import Prompt
-from tests.indexer.rig import Rig, match, prompt_of
+from tests.indexer.rig import Rig, as_keys, match, prompt_of
 from tests.support.captures import (
     JUDGED_REQUESTS,
     VLLM_CAPTURES,

@@ -127,6 +127,15 @@ def test_an_offload_that_leaves_out_the_salt_is_not_credited_to_plain_requests(r
     assert (rig.cached(A), rig.cached(A, cache_salt="s")) == (0, 32)
 
 
+def test_with_private_salts_an_offload_of_unseen_blocks_is_never_taken_for_plain():
+    rig = Rig(has_private_salts=lambda: True)
+    rig.send(stored_prompt(B[:32]), stored_prompt(B, medium="CPU", start=2))
+    assert rig.send(stored_prompt(A, medium="CPU")) == (0, 1)
+    assert (rig.cached(A), rig.cached(B)) == (0, 64)
+    rig.send(stored_prompt(A, medium="CPU", cache_salt="s"))
+    assert (rig.cached(A), rig.cached(A, cache_salt="s")) == (0, 64)
+
+
 def test_a_tier_that_announces_no_removals_expires(rig):
     rig.send(stored_prompt(A), offloaded(NAMES, "cpu"), *removed_prompt(A))
     rig.index.expire(STORE_ONLY_SECONDS - 1)

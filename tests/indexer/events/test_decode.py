@@ -68,7 +68,7 @@ def test_a_bad_event_is_counted_and_the_rest_of_its_batch_applies(event, reason,
         decode_json_batch(json_batch(*events)) if wire == "json" else decode_batch(batch(*events))
     )
     rig = Rig()
-    assert rig.stream.apply(decoded, 0, 0.0) == (2, 1)
+    assert rig.stream.apply(decoded, 0, 0.0) == (2, {reason: 1})
     assert rig.rank.skipped == {reason: 1}
     assert (rig.cached(A + B), rig.index.blocks) == (8, 2)
 

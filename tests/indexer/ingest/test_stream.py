@@ -1,15 +1,16 @@
 """Sequence numbers, the block limit, memory, and events rewritten as keys."""
 
+import asyncio
+
 import msgspec
 import pytest
 
 from indexer.blocks.index import Index
 from indexer.blocks.rank import EngineTraits
 from indexer.events.decode import decode_batch
-from indexer.ingest.keyed import as_keys
 from indexer.ingest.stream import REPEAT, TooManyRanks, WorkerStreams
 from indexer.kernel.packed import pack_tokens
-from tests.indexer.rig import Rig, sweep, text
+from tests.indexer.rig import Rig, as_keys, sweep, text
 from tests.support.events import (
     batch,
     chain_hashes,
@@ -25,7 +26,7 @@ A, B = text(1, 64), text(2, 64)
 
 
 def push(rig, *events, seq=None, epoch=None):
-    return rig.stream.push(decode_batch(batch(*events)), seq, epoch, 0.0)
+    return asyncio.run(rig.stream.push_in_slices(decode_batch(batch(*events)), seq, epoch))
 
 
 def chain(number, blocks, **fields):
@@ -52,7 +53,7 @@ def test_a_gap_drops_every_claim_and_later_chains_are_exact():
     push(rig, stored_prompt(A), offloaded(chain_hashes(A)), seq=0)
     push(rig, stored_prompt(B), seq=3)
     assert (rig.cached(A), rig.cached(B), rig.index.blocks) == (0, 64, 4)
-    assert rig.stream.lost == (0.0, "batches 1 to 2 never arrived")
+    assert rig.stream.lost[1] == "batches 1 to 2 never arrived"
 
 
 def test_a_new_epoch_is_a_restart():

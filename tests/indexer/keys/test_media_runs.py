@@ -18,7 +18,8 @@ def test_keys_made_run_by_run_equal_those_made_block_by_block():
         ]
         by_block = {}
         for item in media:
-            places = range(item.offset, min(length, item.offset + item.length))
+            first = max(0, item.offset - shape.lookahead)  # The block before may look into it.
+            places = range(first, min(length, item.offset + item.length))
             for block in {place // shape.block_size for place in places}:
                 by_block.setdefault(block, []).append(media_hash(item.id, None))
         expected = block_keys(tokens, *shape, seed_of(None, 0), None, pack_media(by_block))

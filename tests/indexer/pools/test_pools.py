@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections import Counter
 
 import aiohttp
 import pytest
@@ -43,10 +44,10 @@ def vectors(*kinds):
     return pytest.mark.parametrize("vector", [v for v in VECTORS if v["kind"] in kinds])
 
 
-def learnt(layout, hashes=HASHES):
+def learnt(layout, hashes=HASHES, http=None):
     """A pool that has seen A on a GPU, which has since evicted it."""
-    pool = Pool(layout)
-    Rig(on_stored=pool.learn).send(stored(hashes, A[: 16 * len(hashes)]), removed(hashes))
+    pool = PoolMaster(layout, http, Counter())
+    Rig(pool=pool).send(stored(hashes, A[: 16 * len(hashes)]), removed(hashes))
     return pool
 
 
@@ -71,7 +72,8 @@ def test_chunk_names_equal_ascend_stores(vector):
         name = layout.chunk_name([x.encode() for x in vector["input"]])
         assert bytes.fromhex(name).decode() == vector["output"]
     if layout.chunk_naming == "grouped":
-        assert grouped_hash(vector["input"]).hex() == vector["output"]
+        hashes = [bytes.fromhex(x) if len(x) == 64 else x.encode() for x in vector["input"]]
+        assert grouped_hash(hashes).hex() == vector["output"]
 
 
 @vectors("chunk_keys")
@@ -114,7 +116,7 @@ def test_short_hashes_name_no_chunk_and_are_reported():
 def test_remembered_hashes_are_bounded_and_a_prefix_in_use_stays(monkeypatch):
     monkeypatch.setattr(pool_module, "MAX_REMEMBERED_HASHES", 6)
     pool = Pool(layout_of())
-    rig = Rig(on_stored=pool.learn)
+    rig = Rig(pool=pool)
     rig.send(stored(HASHES, A))
     for number in range(10, 20):
         rig.send(stored([bytes([number]) * 32], text(number, 16)))
@@ -123,7 +125,7 @@ def test_remembered_hashes_are_bounded_and_a_prefix_in_use_stays(monkeypatch):
 
 
 def test_the_pools_own_store_events_claim_nothing_for_the_worker():
-    rig = Rig(on_stored=Pool(layout_of()).learn)
+    rig = Rig(pool=Pool(layout_of()))
     rig.send(stored(HASHES, A), stored(HASHES, A, medium="cpu"), removed(HASHES))
     assert rig.cached(A) == 0
 
@@ -144,13 +146,13 @@ class Mooncake:
         return web.json_response(RECORDED | {"data": data})
 
     def filled(self, **fields):
-        pool = learnt(layout_of(self.url, **fields))
+        pool = learnt(layout_of(self.url, **fields), http=self.http)
         for chunks in pool.chunks_of(PROMPT):
             self.keys.update(key for chunk in chunks for key in pool.layout.keys_of(*chunk))
-        return PoolMaster(pool, self.http)
+        return pool
 
     def evict(self, master, group, block):
-        self.keys.remove(master.pool.layout.keys_of(group, HASHES[block].hex())[-1])
+        self.keys.remove(master.layout.keys_of(group, HASHES[block].hex())[-1])
 
 
 @pytest.fixture
@@ -166,16 +168,16 @@ async def mooncake(monkeypatch):
 
 async def confirmed(master, prompt=PROMPT):
     await master.confirm(prompt)
-    return master.pool.tokens(prompt, time.monotonic())
+    return master.tokens(prompt, time.monotonic())
 
 
 async def test_a_prefix_counts_once_confirmed_and_until_the_claim_expires(mooncake):
     master = mooncake.filled(tp_size=2)
-    assert master.pool.tokens(PROMPT, time.monotonic()) == 0
+    assert master.tokens(PROMPT, time.monotonic()) == 0
     assert await confirmed(master) == 64
     assert (await confirmed(master, prompt_of(A)), mooncake.queries) == (63, 1)
     assert await confirmed(master, prompt_of(A, cache_salt="s")) == 0
-    assert master.pool.tokens(PROMPT, time.monotonic() + PRESENT_SECONDS) == 0
+    assert master.tokens(PROMPT, time.monotonic() + PRESENT_SECONDS) == 0
 
 
 @pytest.mark.parametrize("fields", [{"tp_size": 2}, {"pp_size": 2}, {"tp_size": 8, "layers": 20}])
@@ -200,7 +202,7 @@ async def test_a_slow_master_holds_no_request_and_serves_the_next(mooncake, monk
     mooncake.may_answer.clear()
     assert [await confirmed(master), await confirmed(master)] == [0, 0]
     mooncake.may_answer.set()
-    await until(lambda: master.pool.tokens(PROMPT, time.monotonic()) == 64)
+    await until(lambda: master.tokens(PROMPT, time.monotonic()) == 64)
     assert (master.outcomes["late"], mooncake.queries) == (2, 1)
 
 

@@ -70,6 +70,62 @@ async def test_both_of_sglangs_forms_reach_the_holder_and_its_blocks(
     assert (await router.post(COMPLETIONS, body)).overlap == 0
 
 
+@pytest.mark.parametrize("fields", [{"model": "demo:sql"}, {"model": "sql"}, {"lora_path": "sql"}])
+async def test_sglang_gets_no_adapter_on_responses_where_it_would_run_the_base_model(
+    start_router, start_engine, fields
+):
+    sglang = await start_engine("sglang", ["sql"])
+    router = await start_router(sglang)
+    body = {"model": "demo", "input": "Hello"}
+    refused = await router.post("/v1/responses", body | fields)
+    assert (refused.status, refused.json["error"]["code"]) == (400, "adapter_unsupported")
+    assert not sglang.sent_to("/v1/responses")
+    await router.post("/v1/responses", body)
+    assert len(sglang.sent_to("/v1/responses")) == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "heeded"),
+    [
+        ("/v1/rerank", []),
+        ("/v1/classify", []),
+        ("/classify", ["lora_path"]),
+        ("/v1/score", ["model"]),
+        ("/v2/embed", ["model"]),
+        ("/v1/messages", ["model"]),
+        ("/v1/embeddings", ["model", "lora_path"]),
+    ],
+)
+async def test_sglang_gets_an_adapter_only_in_a_field_that_the_route_reads(
+    start_router, start_engine, path, heeded
+):
+    sglang = await start_engine("sglang", ["sql"])
+    sglang.routes[path] = answer()
+    router = await start_router(sglang)
+    body = {"model": "demo", "input": "Hello"}
+    for field, name in {"model": "demo:sql", "lora_path": "sql"}.items():
+        reply = await router.post(path, body | {field: name})
+        assert reply.status == (200 if field in heeded else 400)
+        assert field in heeded or reply.json["error"]["code"] == "adapter_unsupported"
+    assert len(sglang.sent_to(path)) == len(heeded)
+    assert (await router.post(path, body)).status == 200
+
+
+async def test_a_transcription_with_an_adapter_goes_only_to_vllm(start_router, start_engine):
+    path = "/v1/audio/transcriptions"
+    sglang, vllm = await start_engine("sglang", ["sql"]), await start_engine("vllm", ["sql"])
+    sglang.routes[path] = vllm.routes[path] = answer()
+    router = await start_router(sglang, vllm)
+
+    async def transcribe(model):
+        form = f'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\n{model}\r\n--b--\r\n'
+        headers = {"content-type": "multipart/form-data; boundary=b"}
+        return (await router.post(path, form.encode(), headers)).status
+
+    assert [await transcribe(name) for name in ("demo:sql", *["sql"] * 4)] == [400, *[200] * 4]
+    assert not sglang.sent_to(path)
+
+
 async def test_every_listed_name_runs_what_it_says(start_router, start_engine):
     sglang = await start_engine("sglang", ["sql", "chess"])
     vllm = await start_engine("vllm", ["sql"])

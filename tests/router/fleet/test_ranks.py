@@ -169,7 +169,7 @@ async def test_a_miss_on_an_api_that_ignores_the_rank_is_not_held_against_the_ra
 
 
 async def test_doctor_names_a_rank_that_cannot_be_reached(start_node, capsys, monkeypatch):
-    monkeypatch.setattr("api.commands.doctor._WAIT_SECONDS", 1)
+    monkeypatch.setattr("api.commands.doctor.WAIT_SECONDS", 1)
     node = await start_node((0, 1), (0, 1))
     node.publishers[1].endpoint = f"tcp://*:{free_port()}"
     node.worker.routes["/metrics"] = answer_text('vllm:num_requests_running{engine="0"} 0')

@@ -2,13 +2,9 @@ import json
 
 import pytest
 
-from router.policy.context import ExtraPrompts
-from router.prompts.apis import COMPLETIONS
 from router.prompts.batch import batch_of
-from router.prompts.body import ParsedRequest
 from router.prompts.fields import DecodedBody
-from router.responses.homes import ResponseHomes
-from router.scheduling.tracker import RequestTracker, TrackerDependencies
+from router.scheduling.policy.context import ExtraPrompts
 from tests.support.bench import Bench
 from tests.support.engines import words
 
@@ -40,18 +36,17 @@ def test_a_batch_with_too_many_values_to_read_is_measured_by_its_size():
 
 def test_a_batch_counts_whole_even_after_its_first_token():
     bench = Bench("ab")
-    parts = TrackerDependencies(bench.scheduler, bench.fleet, bench.history, ResponseHomes())
-    question = bench.question(bench.fresh(2000), batch=ExtraPrompts(63, 126_000))
-    tracker = RequestTracker(parts, ParsedRequest(COMPLETIONS, question, streams=True), bench.now)
-    load = tracker.submit(None, bench.now).decision.target.load
+    request = bench.request(bench.fresh(2000), batch=ExtraPrompts(63, 126_000))
+    request.submit(bench.now)
+    load = request.decision.target.load
     single = bench.reserve(bench.fresh(2000))
-    tracker.on_status(200)
-    tracker.on_first_token(bench.now)
+    request.on_reply()
+    request.on_first_token(bench.now)
     assert load.tokens == 128_000
-    assert load.backlog(bench.now) == pytest.approx(64 * single.seconds)
+    assert load.backlog.seconds(bench.now) == pytest.approx(64 * single.seconds)
     assert {bench.ask(bench.fresh(100)) for _ in range(10)} == {single.target.worker.id}
-    tracker.finish(bench.now)
-    bench.scheduler.release(single, bench.now)
+    request.finish(bench.now)
+    bench.release(single)
     assert load.tokens == 0
 
 
@@ -59,4 +54,4 @@ def test_a_question_about_a_batch_adds_load_even_if_its_first_prompt_is_cached()
     bench = Bench("a")
     bench.store("a", first := bench.fresh(2000))
     bench.ask(first, batch=ExtraPrompts(63, 126_000))
-    assert bench.target("a").load.backlog(bench.now) > 1
+    assert bench.target("a").load.backlog.seconds(bench.now) > 1

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
+from router.engines.known import USUAL_RULES
+from router.engines.text import PromptText
 from router.prompts.library import TokenizerLibrary
-from router.prompts.rendering.rules import VLLM_RULES
-from router.prompts.text import PromptText
 from tests.support.tokenizer import TEMPLATE, write_letter_tokenizer
 
 
@@ -29,7 +29,7 @@ def chat(*texts):
 
 
 def encode(slot, body):
-    return slot.encode(PromptText(body, len(json.dumps(body))), VLLM_RULES, 30)
+    return slot.encode(PromptText(body, len(json.dumps(body))), USUAL_RULES, 30)
 
 
 async def is_done_on_the_loop(slot, body):

@@ -3,8 +3,8 @@ from collections import defaultdict
 import pytest
 
 from indexer.kernel.packed import tokens_in
+from router.engines.text import PromptText
 from router.prompts.local import LocalTokenizer
-from router.prompts.text import PromptText
 from tests.support.captures import VLLM_CAPTURES, read_lines
 from tests.support.tokenizer import CAPTURED_MODEL, copy_captured_tokenizer, write_letter_tokenizer
 

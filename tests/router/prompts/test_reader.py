@@ -10,6 +10,7 @@ from tests.support.events import stored_prompt
 from tests.support.router import eventually
 from tests.support.tokenizer import write_letter_tokenizer
 
+SAMPLES = 1  # A worker that joins is asked once, to compare it with the others.
 RENDER = CHAT + "/render"
 CHAT_BODY = {"model": "demo", "messages": [{"role": "user", "content": "x" * 100}]}
 
@@ -57,11 +58,11 @@ async def test_the_workers_own_tokenizer_is_found_and_only_a_sample_is_checked(
     card = {"id": "demo", "root": folder, "owned_by": "vllm"}
     worker = await start_worker(routes=tokenizing() | {"/v1/models": answer({"data": [card]})})
     router = await start_router(worker)
-    await eventually(lambda: len(worker.sent_to("/tokenize")) == 2)
+    await eventually(lambda: len(worker.sent_to("/tokenize")) == 2 + SAMPLES)
     for _ in range(110):
         assert (await overlap(router))["prompt_tokens"] == 107
     assert await sources(router) == {"local": 110}
-    await eventually(lambda: len(worker.sent_to("/tokenize")) == 2 + 3 + 1)
+    await eventually(lambda: len(worker.sent_to("/tokenize")) == 2 + SAMPLES + 3 + 1)
     assert await router.problems(worker.id) == {}
 
 
@@ -115,7 +116,8 @@ async def test_a_worker_that_cannot_tokenize_is_passed_over(start_router, start_
     router = await start_router(unable, await start_worker())
     for _ in range(4):
         await overlap(router)
-    assert (await sources(router), len(unable.sent_to("/tokenize"))) == ({"worker": 4}, 1)
+    assert await sources(router) == {"worker": 4}
+    assert len(unable.sent_to("/tokenize")) == SAMPLES + 1
 
 
 async def test_images_match_by_the_ids_that_the_worker_renders(start_router, start_worker):
@@ -163,9 +165,28 @@ async def test_a_broken_tokenize_route_opens_the_breaker_and_fails_no_request(
     replies = [await router.chat(words(100)) for _ in range(6)]
     assert {reply.status for reply in replies} == {200}
     assert replies[-1].headers["x-kvrouter-reason"] == "text_prefix"
-    assert len(worker.sent_to("/tokenize")) <= 2
+    assert len(worker.sent_to("/tokenize")) <= SAMPLES + 2
     assert (await overlap(router))["exact"] is False
     await router.until_problem(worker.id, "tokenizing_failed")
+
+
+async def test_a_tenants_failing_bodies_open_only_its_own_breaker(start_router, start_worker):
+    async def tokenize(request):
+        is_odd = b"odd" in await request.read()
+        return await answer({"tokens": [1, 2, 3]}, status=500 if is_odd else 200)(request)
+
+    worker = await start_worker(routes={"/tokenize": tokenize})
+    router = await start_router(worker, tenant_header="x-team")
+
+    async def is_exact(tenant, prompt):
+        body = {"model": "demo", "prompt": prompt}
+        return (await router.post("/v1/overlap", body, {"x-team": tenant})).json.get("exact", True)
+
+    assert not any([await is_exact("a", "odd") for _ in range(2)])
+    assert [await is_exact(tenant, "plain") for tenant in "ba"] == [True, False]
+    # However many tenants fail, the worker is spared.
+    assert not any([await is_exact(f"t{n}", "odd") for n in range(30)])
+    assert sum(b"odd" in seen.body for seen in worker.sent_to("/tokenize")) < 15
 
 
 async def test_a_slow_template_stalls_neither_health_checks_nor_its_request(start_router, tmp_path):

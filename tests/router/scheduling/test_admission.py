@@ -4,12 +4,15 @@ import pytest
 
 from indexer.kernel.packed import pack_tokens
 from indexer.keys.prompt import Prompt
-from router.fleet.probe import Facts
+from router.engines.apis import COMPLETIONS
+from router.engines.profile import Facts
 from router.fleet.spec import WorkerSpec
-from router.policy.context import ExtraPrompts
-from router.policy.decision import Question
+from router.requests.parsed import ParsedRequest
+from router.requests.request import Request
+from router.requests.states import State
+from router.scheduling.decision import Question
+from router.scheduling.policy.context import ExtraPrompts
 from router.scheduling.pressure import pressures
-from router.scheduling.submission import Submission
 from tests.router.scheduling.test_scheduler import Proxy
 
 CAPACITY = 100_000
@@ -17,7 +20,7 @@ COLD = 10_000  # Its prefill takes 0.4 s.
 
 
 class Agents(Proxy):
-    """A fleet that has seen a session return, so the rule is on."""
+    """A fleet that has seen a session return and lose its blocks, so the rule is on."""
 
     def __init__(self, workers="a", capacity_tokens=CAPACITY, **options):
         super().__init__("", **options)
@@ -27,13 +30,16 @@ class Agents(Proxy):
         for turn in range(20):
             self.arrive(turn, self.session)
             self.finish_all()
+        self.wait(10)  # No event confirms the session's blocks, so its next turn finds them gone.
+        self.arrive("lost", self.session)
+        self.finish_all()
         self.sent.clear()
 
     def decode(self, tokens, on="a"):
         """Put a request in flight that is past its prefill, and teaches no speed."""
         reservation = self.reserve(self.fresh(tokens), on=on)
-        reservation.work = 0.0
-        self.scheduler.first_token(reservation, self.now)
+        reservation.guessed_seconds = 0.0
+        self.first_token(reservation)
         return reservation
 
     def run(self, seconds):
@@ -51,7 +57,7 @@ def test_a_cold_request_waits_for_room_in_half_of_the_cache(streams):
     running = fleet.decode(45_000)
     fleet.arrive("cold", COLD, streams)
     assert not fleet.sent
-    fleet.scheduler.release(running, fleet.now)
+    fleet.release(running)
     fleet.settle()
     assert list(fleet.sent) == ["cold"]
 
@@ -87,20 +93,23 @@ def test_a_request_in_the_cpu_tier_is_warm():
 def test_a_session_known_only_by_its_text_is_warm():
     fleet = Agents()
     text = fleet.fresh(30_000)
-    assignments = []
+    states = []
     for turn in (text, text + fleet.fresh(500)):
         question = Question("m", Prompt(pack_tokens(turn), exact=False))
-        assignments.append(fleet.scheduler.submit(Submission(question, True, print), fleet.now))
+        parsed = ParsedRequest(COMPLETIONS, question, streams=True)
+        request = Request(fleet.parts, parsed, fleet.now, max_wait_seconds=60)
+        request.submit(fleet.now)
+        states.append(request.state)
         fleet.decode(60_000)
         fleet.wait(20)
-    assert all(assignments)
+    assert states == [State.SENT] * 2
 
 
 @pytest.mark.parametrize(("replicas", "sent"), [(1, 9), (3, 3)])
 def test_a_full_worker_gives_cold_requests_a_third_of_its_time(replicas, sent):
     fleet = Agents()
     fleet.decode(55_000)
-    fleet.scheduler.peers = SimpleNamespace(
+    fleet.ledger.peers = SimpleNamespace(
         count=replicas - 1, opened=lambda _: None, closed=lambda *_: None
     )
     for number in range(20):
@@ -167,7 +176,7 @@ def test_a_request_is_still_served_when_its_model_has_become_an_alias():
     add_canary(fleet, "m")
     renamed = fleet.fleet.model("next").traffic
     renamed.returns.are_common = True
-    renamed.crowded_at = fleet.now
+    renamed.crowded_at = renamed.session_lost_at = fleet.now
     fleet.fleet.remove(running.target.worker)
     fleet.run(0.2)
     assert fleet.sent["held"].target.worker.id == "b"
@@ -182,7 +191,7 @@ def test_a_prefill_worker_keeps_room_for_the_sessions_that_are_decoding():
     fleet.add("p", role="prefill", capacity_tokens=CAPACITY)
     fleet.arrive("cold", COLD)
     assert not fleet.sent
-    fleet.scheduler.release(running, fleet.now)
+    fleet.release(running)
     fleet.settle()
     assert fleet.sent["cold"].lease.target.worker.id == "p"
 
@@ -217,7 +226,7 @@ def test_a_warm_request_does_not_queue_in_a_worker_that_is_evicting_its_own_requ
     queued = fleet.reserve(fleet.fresh(90_000))
     fleet.arrive("warm", fleet.session)
     assert not fleet.sent
-    fleet.scheduler.release(queued, fleet.now)
+    fleet.release(queued)
     fleet.settle()
     assert list(fleet.sent) == ["warm"]
 

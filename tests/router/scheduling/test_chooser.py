@@ -1,6 +1,6 @@
 import pytest
 
-from router.core.errors import BadInput, Unavailable
+from router.errors import BadInput, Unavailable
 from tests.support.bench import Bench
 
 

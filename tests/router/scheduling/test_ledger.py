@@ -2,12 +2,13 @@ import random
 
 import pytest
 
-from router.core.errors import NotFound, Overloaded
+from router.errors import NotFound, Overloaded
+from router.scheduling.tenant import DEFAULT_TENANT
 from tests.support.bench import Bench
 
 
 def backlog(bench, id="a"):
-    return bench.target(id).load.backlog(bench.now)
+    return bench.target(id).load.backlog.seconds(bench.now)
 
 
 def split_bench():
@@ -39,35 +40,36 @@ def test_a_cached_question_adds_nothing():
     prompt = bench.fresh(8000)
     bench.store("a", prompt)
     for _ in range(2000):
-        bench.scheduler.charge(bench.decide(prompt), bench.now)
+        bench.scheduler.note_question(DEFAULT_TENANT, bench.decide(prompt), bench.now)
     assert bench.is_idle()
 
 
-@pytest.mark.parametrize("watched", [True, False])
-def test_a_first_token_ends_the_prefill_but_not_the_request(watched):
+@pytest.mark.parametrize("has_reported", [True, False])
+def test_a_first_token_ends_the_prefill_but_not_the_request(has_reported):
     bench = Bench("a")
-    first, second = (
-        bench.reserve(bench.fresh(8000), watched=watched, expires=True) for _ in range(2)
-    )
+    if has_reported:
+        bench.first_token(earlier := bench.reserve(bench.fresh(10), expires=True))
+        bench.release(earlier)
+    first, second = (bench.reserve(bench.fresh(8000), expires=True) for _ in range(2))
     for _ in range(2):
-        bench.scheduler.report(first.id, bench.now, finished=False)
+        bench.ledger.report(first.id, DEFAULT_TENANT, bench.now, finished=False)
     assert backlog(bench) == pytest.approx(second.seconds)
     assert active(bench) == {"a": 2}
-    bench.scheduler.report(first.id, bench.now, finished=True)
+    bench.ledger.report(first.id, DEFAULT_TENANT, bench.now, finished=True)
     assert backlog(bench) == pytest.approx(second.seconds)
     assert active(bench) == {"a": 1}
 
 
 def test_a_reservation_expires_and_is_then_unknown():
     bench = Bench("a", reservation_seconds=10)
-    reservation = bench.reserve(bench.fresh(100), watched=False, expires=True)
+    reservation = bench.reserve(bench.fresh(100), expires=True)
     bench.wait(9)
     assert active(bench) == {"a": 1}
     bench.wait(2)
     assert bench.is_idle()
     assert bench.history.fallbacks["reservation_expired"] == 1
     with pytest.raises(NotFound):
-        bench.scheduler.report(reservation.id, bench.now, finished=True)
+        bench.ledger.report(reservation.id, DEFAULT_TENANT, bench.now, finished=True)
 
 
 def test_reservations_are_bounded():
@@ -75,7 +77,7 @@ def test_reservations_are_bounded():
     first, _ = (bench.reserve(bench.fresh(100)) for _ in range(2))
     with pytest.raises(Overloaded, match="max_requests"):
         bench.reserve(bench.fresh(100))
-    bench.scheduler.release(first, bench.now)
+    bench.release(first)
     bench.reserve(bench.fresh(100))
     assert active(bench) == {"a": 2}
 
@@ -83,7 +85,7 @@ def test_reservations_are_bounded():
 def test_a_prediction_that_no_event_confirms_lapses():
     bench = Bench("a")
     prompt = bench.fresh(1000)
-    bench.scheduler.release(bench.reserve(prompt), bench.now)
+    bench.release(bench.reserve(prompt))
     assert bench.decide(prompt).overlap_tokens == 992
     bench.wait(10)
     assert bench.decide(prompt).overlap_tokens == 0
@@ -92,28 +94,26 @@ def test_a_prediction_that_no_event_confirms_lapses():
 def test_a_failed_request_predicts_nothing():
     bench = Bench("a")
     prompt = bench.fresh(1000)
-    bench.scheduler.release(bench.reserve(prompt), bench.now, failed=True)
+    bench.release(bench.reserve(prompt), failed=True)
     assert bench.decide(prompt).overlap_tokens == 0
 
 
 @pytest.mark.parametrize("make", [Bench, split_bench])
 def test_load_returns_to_zero_however_requests_end(make):
     bench, rng, reservations = make(), random.Random(1), []
-    scheduler = bench.scheduler
     for _ in range(1000):
         tokens = bench.fresh(rng.choice([5, 200, 2000]))
-        flags = {"watched": rng.random() < 0.5, "expires": rng.random() < 0.5}
+        flags = {"streams": rng.random() < 0.5, "expires": rng.random() < 0.5}
         reservations.append(bench.reserve(tokens, **flags))
         bench.wait(rng.choice([0, 0, 0.01, 2]))
         one = rng.choice(reservations)
-        one = rng.choice([one, one.lease or one])
         if rng.random() < 0.5:
-            scheduler.first_token(one, bench.now)
+            bench.first_token(rng.choice([one, one.lease or one]))
         else:
             tokens = rng.choice([None, 1, 300])
-            scheduler.release(one, bench.now, output_tokens=tokens, failed=rng.random() < 0.3)
+            bench.release(one, output_tokens=tokens, failed=rng.random() < 0.3)
     for reservation in reservations:
-        scheduler.release(reservation, bench.now)
+        bench.release(reservation)
     assert bench.is_idle()
 
 
@@ -127,12 +127,12 @@ def test_a_plain_split_question_loads_only_the_prefill_worker():
 def test_a_lease_lasts_until_the_decoder_has_pulled():
     bench = split_bench()
     reservation = bench.reserve(bench.fresh(8000))
-    bench.scheduler.first_token(reservation.lease, bench.now)
+    bench.first_token(reservation.lease)
     assert active(bench) == {"p": 1, "d": 1}
     assert backlog(bench, "p") == 0
-    bench.scheduler.first_token(reservation, bench.now)
+    bench.first_token(reservation)
     assert active(bench) == {"p": 0, "d": 1}
-    bench.scheduler.release(reservation, bench.now)
+    bench.release(reservation)
     assert bench.is_idle()
 
 
@@ -140,18 +140,18 @@ def test_a_lease_that_is_never_pulled_times_out_from_the_end_of_its_prefill():
     bench = split_bench()
     reservation = bench.reserve(bench.fresh(8000))
     bench.wait(100)
-    bench.scheduler.first_token(reservation.lease, bench.now)
+    bench.first_token(reservation.lease)
     bench.wait(29)
     assert active(bench) == {"p": 1, "d": 1}
     bench.wait(2)
     assert active(bench) == {"p": 0, "d": 1}
-    bench.scheduler.release(reservation, bench.now)
+    bench.release(reservation)
     assert bench.is_idle()
 
 
 def test_the_lease_of_a_caller_that_reports_nothing_times_out():
     bench = split_bench()
-    bench.reserve(bench.fresh(8000), watched=False, expires=True)
+    bench.reserve(bench.fresh(8000), expires=True)
     bench.wait(35)
     assert active(bench) == {"p": 0, "d": 1}
 
@@ -160,7 +160,7 @@ def test_a_decoder_failure_keeps_what_the_prefill_worker_computed():
     bench = split_bench()
     prompt = bench.fresh(1000)
     reservation = bench.reserve(prompt)
-    bench.scheduler.first_token(reservation.lease, bench.now)
-    bench.scheduler.release(reservation, bench.now, failed=True)
+    bench.first_token(reservation.lease)
+    bench.release(reservation, failed=True)
     decision = bench.decide(prompt)
     assert (decision.prefill.overlap_tokens, decision.overlap_tokens) == (992, 0)

@@ -1,8 +1,15 @@
 import pytest
 
-from router.core.errors import NotFound, Overloaded, RouterError
-from router.fleet.probe import Facts
-from router.scheduling.submission import Submission
+from router.engines.apis import COMPLETIONS
+from router.engines.profile import Facts
+from router.errors import NotFound, Overloaded
+from router.fleet.health import Check
+from router.requests.parsed import ParsedRequest
+from router.requests.request import Request
+from router.requests.states import State
+from router.scheduling.memory import MemoryBudget, RequestMemory
+from router.scheduling.scheduler import Scheduler
+from router.scheduling.tenant import DEFAULT_TENANT, Tenant
 from tests.support.bench import Bench
 
 
@@ -13,20 +20,24 @@ class Proxy(Bench):
 
     def arrive(self, name, prompt, streams=True, **options):
         """`prompt` is tokens, or a count of fresh ones."""
+        tokens = self.fresh(prompt) if isinstance(prompt, int) else prompt
+        options = {"wait": self.options.max_wait_seconds} | options
+        request = self.request(tokens, streams=streams, **options)
 
-        def deliver(result):
-            if isinstance(result, RouterError):
-                self.refused[name] = result
+        def on_released(refusal):
+            if refusal:
+                self.refused[name] = refusal
             else:
                 assert name not in self.sent
-                self.sent[name] = result.reservation
+                self.sent[name] = request.reservation
+                self.owners[request.reservation] = request
 
-        tokens = self.fresh(prompt) if isinstance(prompt, int) else prompt
-        submission = Submission(self.question(tokens, **options), streams, deliver)
-        if assignment := self.scheduler.submit(submission, self.now):
-            deliver(assignment)
+        request.on_released = on_released
+        request.submit(self.now)
+        if request.state is State.SENT:
+            on_released(None)
         self.settle()
-        return submission
+        return request
 
     @property
     def queue(self):
@@ -37,8 +48,8 @@ class Proxy(Bench):
             self.scheduler.tick(self.now)
 
     def finish_all(self):
-        for reservation in list(self.scheduler.ledger.open.values()):
-            self.scheduler.release(reservation, self.now)
+        for reservation in list(self.owners):
+            self.release(reservation)
         self.settle()
 
 
@@ -92,7 +103,7 @@ def test_a_request_waits_for_room_only_behind_another_that_has_not_started():
         proxy.arrive(name, 1000)
     assert list(proxy.sent) == ["x", "y"]
     for name in "xy":
-        proxy.scheduler.first_token(proxy.sent[name], proxy.now)
+        proxy.first_token(proxy.sent[name])
     proxy.wait(0.05)
     assert list(proxy.sent) == list("xyz")
 
@@ -104,14 +115,14 @@ def test_a_full_queue_refuses():
     with pytest.raises(Overloaded) as refusal:
         proxy.arrive("one more", 20_000)
     assert (refusal.value.code, refusal.value.status) == ("queue_full", 429)
-    assert (proxy.queue.size, proxy.queue.refused_total) == (2, 1)
+    assert (proxy.queue.size, proxy.queue.totals["refused"]) == (2, 1)
 
 
 def test_a_wait_is_bounded():
     proxy = Proxy()
     proxy.arrive("stuck", 100_000)
     proxy.arrive("held", 100)
-    proxy.wait(59)
+    proxy.wait(599)
     assert not proxy.refused
     proxy.wait(2)
     assert (proxy.refused["held"].code, proxy.queue.size) == ("queue_timeout", 0)
@@ -120,10 +131,10 @@ def test_a_wait_is_bounded():
 def test_a_withdrawn_request_is_never_sent():
     proxy = Proxy()
     proxy.arrive("first", 20_000)
-    submission = proxy.arrive("left", 100)
+    left = proxy.arrive("left", 100)
     proxy.arrive("stays", 100)
     for _ in range(2):
-        proxy.scheduler.cancel(submission, proxy.now)
+        left.finish(proxy.now)
     proxy.finish_all()
     assert (list(proxy.sent), proxy.queue.size) == (["first", "stays"], 0)
 
@@ -150,14 +161,16 @@ def test_a_pass_started_by_a_delivery_sends_nothing_twice():
     proxy, delivered = Proxy(), []
     proxy.arrive("first", 20_000)
     for name in "xyz":
+        request = proxy.request(proxy.fresh(100), wait=60)
 
-        def deliver(result, name=name):
+        def on_released(refusal, name=name, request=request):
             delivered.append(name)
-            proxy.scheduler.release(result.reservation, proxy.now)
+            request.finish(proxy.now)
             proxy.settle()
 
-        submission = Submission(proxy.question(proxy.fresh(100)), True, deliver)
-        assert proxy.scheduler.submit(submission, proxy.now) is None
+        request.on_released = on_released
+        request.submit(proxy.now)
+        assert request.state is State.HELD
     proxy.finish_all()
     assert delivered == list("xyz")
 
@@ -192,10 +205,13 @@ def test_the_overlap_policy_still_waits_for_the_worker_with_its_prefix():
 
 
 @pytest.mark.parametrize("streams", [True, False])
-def test_a_cache_admits_the_same_requests_streamed_or_not(streams):
+def test_a_full_cache_with_a_queue_admits_no_more_streamed_or_not(streams):
     proxy = Proxy("")
     proxy.add("a", capacity_tokens=2500)
-    for number in range(5):
+    for number in range(2):
+        proxy.arrive(number, 1000, streams)
+    proxy.read_gauges("a", running=1, waiting=1)
+    for number in range(2, 5):
         proxy.arrive(number, 1000, streams)
     proxy.wait(1)
     assert list(proxy.sent) == [0, 1]
@@ -231,7 +247,7 @@ def test_a_prediction_stays_until_every_request_that_made_it_has_failed():
     siblings = [bench.reserve(prompt), bench.reserve(prompt)]
     overlaps = []
     for sibling in siblings:
-        bench.scheduler.release(sibling, bench.now, failed=True)
+        bench.release(sibling, failed=True)
         overlaps.append(bench.decide(prompt).overlap_tokens)
     assert overlaps == [992, 0]
 
@@ -241,5 +257,72 @@ def test_a_caller_cannot_report_on_a_proxied_request(finished):
     proxy = Proxy()
     proxy.arrive("proxied", 20_000)
     with pytest.raises(NotFound):
-        proxy.scheduler.report(proxy.sent["proxied"].id, proxy.now, finished=finished)
-    assert proxy.target("a").load.awaiting == 1
+        proxy.ledger.report(proxy.sent["proxied"].id, DEFAULT_TENANT, proxy.now, finished=finished)
+    assert proxy.target("a").load.has_queue
+
+
+def add_live(proxy, id, **fields):
+    worker = proxy.add(id, url=f"http://{id}:8000", **fields)
+    worker.health.on_check(Check.PASSED, "", proxy.now)
+    return worker
+
+
+@pytest.mark.parametrize("only_b", [{"exclude": {"a"}}, {"bound_to": "b"}])
+def test_a_request_waits_for_a_warming_worker_if_no_other_can_serve_it(only_b):
+    proxy = Proxy("a")
+    warming = add_live(proxy, "b")
+    warming.warming = True
+    proxy.arrive("x", 100, **only_b)
+    proxy.arrive("y", 100)
+    assert list(proxy.sent) == ["y"]
+    warming.warming = False
+    proxy.wait(1)
+    assert proxy.sent["x"].target.worker is warming
+
+
+def test_without_holding_a_paused_engine_keeps_the_request_itself():
+    proxy = Proxy("", hold=False)
+    add_live(proxy, "a").health.note_paused(True)
+    proxy.arrive("x", 100)
+    assert list(proxy.sent) == ["x"]
+
+
+def test_a_walk_that_changes_nothing_is_not_repeated_at_once():
+    proxy = Proxy([], admission=False)
+    for number in range(100):
+        proxy.add(id := f"w{number}", capacity_tokens=1000)
+        proxy.reserve(proxy.fresh(900), on=id)
+    for number in range(100):
+        proxy.request(proxy.fresh(500), wait=600, bound_to=f"w{number}").submit(proxy.now)
+    for _ in range(10):
+        proxy.scheduler.tick(proxy.now)
+    assert proxy.queue.size == 100 and proxy.scheduler.next_wake > proxy.now
+
+
+def test_held_requests_give_their_memory_to_a_more_urgent_reservation():
+    proxy, budget = Proxy(), MemoryBudget(1 << 20)
+    proxy.scheduler = proxy.parts.scheduler = Scheduler(
+        proxy.chooser, proxy.history, proxy.options, budget
+    )
+    proxy.arrive("running", 20_000)
+    question = proxy.question(proxy.fresh(20_000), tenant=Tenant("batch", priority=1))
+    for _ in range(10):
+        memory = RequestMemory(budget)
+        memory.reserve(100_000)
+        parsed = ParsedRequest(COMPLETIONS, question)
+        Request(proxy.parts, parsed, proxy.now, max_wait_seconds=9, memory=memory).submit(proxy.now)
+    assert proxy.reserve(proxy.fresh(10), expires=True)
+    assert 0 < proxy.queue.size < 10
+
+
+@pytest.mark.parametrize("is_evicted", [False, True])
+def test_a_session_that_loses_its_blocks_while_it_is_held_counts_as_lost(is_evicted):
+    proxy = Proxy()
+    blocks = proxy.store("a", session := proxy.fresh(2000))
+    proxy.arrive("running", 20_000)
+    proxy.arrive("turn", session + proxy.fresh(16))
+    if is_evicted:
+        proxy.evict("a", blocks)
+    proxy.finish_all()
+    assert "turn" in proxy.sent
+    assert (proxy.fleet.model("m").traffic.session_lost_at == proxy.now) == is_evicted

@@ -1,27 +1,40 @@
 """Tenants' weights, priorities and limits, on workers that prefill one request at a time."""
 
 import itertools
+import math
 import random
 from collections import Counter, defaultdict
 
 import pytest
 
-from router.core.errors import NotFound, Overloaded, RouterError
-from router.fleet.engines import SGLANG
-from router.fleet.probe import Facts
-from router.scheduling.submission import Submission
-from router.tenants.tenant import DEFAULT_TENANT, Tenant
+from router.engines.profile import Facts
+from router.engines.sglang.profile import SGLANG
+from router.errors import NotFound, Overloaded
+from router.fleet.load.returns import Returns
+from router.requests.states import State
+from router.scheduling.tenant import DEFAULT_TENANT, Tenant
 from tests.support.bench import Bench
 
 HEAVY, LIGHT, QUIET = Tenant("heavy", weight=3), Tenant("light"), Tenant("quiet")
 TOKENS = 6000
-either_rule = pytest.mark.parametrize("ruled", [False, True], ids=["holding", "admission"])
+either_rule = pytest.mark.parametrize("admission", [False, True], ids=["holding", "admission"])
+
+
+class CommonReturns(Returns):
+    """Stands in for other traffic, whose prompts come back as agents' do."""
+
+    def note(self, keys, block_size, length, now):
+        self.are_common = True
+        return 0
 
 
 class Shared(Bench):
-    def __init__(self, workers="a", ruled=False, **options):
-        super().__init__(workers, **{"max_wait_seconds": 10_000} | options)
-        self.ruled = ruled
+    def __init__(self, workers="a", admission=False, **options):
+        super().__init__(workers, **options)
+        if admission:
+            traffic = self.fleet.model("m").traffic
+            traffic.returns = CommonReturns()
+            traffic.crowded_at = traffic.session_lost_at = math.inf
         self.sent, self.refused = [], {}
         self.waits, self.seconds = defaultdict(list), Counter()
         self.again = {}
@@ -29,24 +42,27 @@ class Shared(Bench):
         self._running, self._busy_until = [], defaultdict(float)
 
     def arrive(self, tenant, prompt=TOKENS, name=None, **options):
-        def deliver(result):
-            if isinstance(result, RouterError):
-                self.refused[name or tenant.name] = result.code
-                return
-            reservation = result.reservation
-            self.sent.append(name or tenant.name)
-            self.waits[tenant].append(result.held_seconds / reservation.work)
-            self.seconds[tenant] += reservation.work
-            start = max(self.now, self._busy_until[reservation.target])
-            self._busy_until[reservation.target] = start + reservation.work
-            self._running.append((start + reservation.work, reservation))
-
         tokens = self.fresh(prompt) if isinstance(prompt, int) else prompt
-        question = self.question(tokens, tenant=tenant, **options)
-        self._keep_rule()
-        if assignment := self.scheduler.submit(Submission(question, True, deliver), self.now):
-            deliver(assignment)
-        self._keep_rule()
+        request = self.request(tokens, wait=10_000, tenant=tenant, **options)
+
+        def on_released(refusal):
+            if refusal:
+                self.refused[name or tenant.name] = refusal.code
+                return
+            reservation = request.reservation
+            work = reservation.guessed_seconds
+            self.owners[reservation] = request
+            self.sent.append(name or tenant.name)
+            self.waits[tenant].append(request.record.earlier_held_seconds / work)
+            self.seconds[tenant] += work
+            start = max(self.now, self._busy_until[reservation.target])
+            self._busy_until[reservation.target] = start + work
+            self._running.append((start + work, reservation, tenant))
+
+        request.on_released = on_released
+        request.submit(self.now)
+        if request.state is State.SENT:
+            on_released(None)
 
     def flood(self, tenant, users=8, size=lambda: TOKENS):
         self.again[tenant] = size
@@ -58,24 +74,18 @@ class Shared(Bench):
         for _ in range(count):
             self.wait(0)
             self._running.sort(key=lambda pair: pair[0])
-            self.now, reservation = self._running.pop(0)
-            self.scheduler.first_token(reservation, self.now)
-            self.scheduler.release(reservation, self.now)
-            if size := self.again.get(reservation.tenant):
-                self.arrive(reservation.tenant, size())
+            self.now, reservation, tenant = self._running.pop(0)
+            self.first_token(reservation)
+            self.release(reservation)
+            if size := self.again.get(tenant):
+                self.arrive(tenant, size())
             self.wait(0)
-
-    def _keep_rule(self):
-        """Stands in for other traffic that returns, which would switch the admission rule on."""
-        returns = self.fleet.model("m").traffic.returns
-        returns.are_common = self.ruled
-        returns.note = lambda *_: None
 
 
 @either_rule
 @pytest.mark.parametrize(("workers", "sizes"), [("a", (12_000, 6000)), ("abcd", (6000, 12_000))])
-def test_prefill_time_splits_by_weight(ruled, workers, sizes):
-    fleet, chance = Shared(workers, ruled), random.Random(1)
+def test_prefill_time_splits_by_weight(admission, workers, sizes):
+    fleet, chance = Shared(workers, admission), random.Random(1)
     fleet.flood(LIGHT, 24, lambda: chance.randint(sizes[1], 2 * sizes[1]))
     fleet.flood(HEAVY, 12, lambda: chance.randint(sizes[0], 2 * sizes[0]))
     fleet.serve(8)
@@ -85,8 +95,8 @@ def test_prefill_time_splits_by_weight(ruled, workers, sizes):
 
 
 @either_rule
-def test_a_quiet_tenant_waits_for_a_few_prefills(ruled):
-    fleet = Shared(ruled=ruled)
+def test_a_quiet_tenant_waits_for_a_few_prefills(admission):
+    fleet = Shared(admission=admission)
     fleet.flood(HEAVY, 20)
     fleet.flood(LIGHT, 20)
     for pause in range(9, 15):
@@ -97,8 +107,8 @@ def test_a_quiet_tenant_waits_for_a_few_prefills(ruled):
 
 
 @either_rule
-def test_an_idle_tenant_banks_no_credit(ruled):
-    fleet = Shared(ruled=ruled)
+def test_an_idle_tenant_banks_no_credit(admission):
+    fleet = Shared(admission=admission)
     fleet.flood(LIGHT)
     fleet.arrive(QUIET)
     fleet.serve(60)
@@ -128,8 +138,8 @@ def test_a_stream_of_new_tenants_does_not_starve_an_old_one():
 
 
 @either_rule
-def test_a_lower_priority_is_served_first_whatever_the_weights(ruled):
-    fleet = Shared(ruled=ruled)
+def test_a_lower_priority_is_served_first_whatever_the_weights(admission):
+    fleet = Shared(admission=admission)
     fleet.flood(Tenant("batch", weight=1000, priority=1))
     for _ in range(4):
         fleet.arrive(LIGHT)
@@ -142,8 +152,8 @@ def test_a_lower_priority_is_served_first_whatever_the_weights(ruled):
     ("facts", "urgent"),
     [(None, -1), (Facts(SGLANG), 1), (Facts(SGLANG, low_priority_first=True), -1)],
 )
-def test_an_urgent_request_passes_the_held_ones(ruled, facts, urgent):
-    fleet = Shared(ruled=ruled)
+def test_an_urgent_request_passes_the_held_ones(admission, facts, urgent):
+    fleet = Shared(admission=admission)
     fleet.fleet.worker("a").facts = facts
     fleet.arrive(DEFAULT_TENANT)
     fleet.arrive(DEFAULT_TENANT, name="idle", priority=-urgent)
@@ -164,7 +174,7 @@ def test_a_bodys_priority_takes_nothing_from_another_tenant():
 
 
 def test_a_warm_request_passes_even_if_its_tenant_is_served_last():
-    fleet, batch = Shared(ruled=True), Tenant("batch", priority=1)
+    fleet, batch = Shared(admission=True), Tenant("batch", priority=1)
     prompt = fleet.fresh(TOKENS)
     fleet.store("a", prompt)
     fleet.flood(HEAVY)
@@ -174,7 +184,7 @@ def test_a_warm_request_passes_even_if_its_tenant_is_served_last():
 
 
 def test_warm_requests_count_against_their_tenants_share():
-    fleet = Shared(ruled=True)
+    fleet = Shared(admission=True)
     prompt = fleet.fresh(4 * TOKENS)
     fleet.store("a", prompt)
     fleet.flood(LIGHT)
@@ -243,6 +253,6 @@ def test_only_its_own_tenant_reports_on_a_reservation(owner, other):
     id = fleet.reserve(fleet.fresh(100), expires=True, tenant=owner).id
     for given in (id, id.partition(".")[0], f"{id.partition('.')[0]}.{other.tag}"):
         with pytest.raises(NotFound):
-            fleet.scheduler.report(given, fleet.now, finished=True, tenant=other)
-    fleet.scheduler.report(id, fleet.now, finished=True, tenant=owner)
+            fleet.ledger.report(given, other, fleet.now, finished=True)
+    fleet.ledger.report(id, owner, fleet.now, finished=True)
     assert fleet.is_idle()

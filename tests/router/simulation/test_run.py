@@ -2,7 +2,7 @@ import pytest
 
 from router.simulation.engine import HARDWARE
 from router.simulation.run import POLICY_NAMES, Simulation
-from router.simulation.workload import arrivals_of, pooled_hit_rate
+from router.simulation.workload import OpenLoop, arrivals_of, pooled_hit_rate
 from router.telemetry.trace import TraceRequest
 from tests.router.simulation.traces import chats, one_system_prompt
 
@@ -10,7 +10,7 @@ H100 = HARDWARE["8b"]
 
 
 def run(policy, requests, rate, hardware=(H100,) * 4, **options):
-    return Simulation(policy, hardware, **options).run(arrivals_of(requests, rate))
+    return Simulation(policy, hardware, **options).play(OpenLoop(arrivals_of(requests, rate)))
 
 
 def test_a_lone_request_takes_what_the_step_formula_says():
@@ -58,10 +58,10 @@ def test_every_policy_serves_every_request(policy):
 
 
 def test_time_held_counts_and_overload_is_rejected():
-    flood = [TraceRequest(0, 30_000, 1, [])] * 100
+    flood = [TraceRequest(0, 30_000, 1, [])] * 500
     held, passed_on = (run("balanced", flood, None, [H100], hold=hold) for hold in (True, False))
-    assert 0 < held.rejected == 100 - len(held.sorted_ttfts)
-    assert 58 < held.sorted_ttfts[-1] < 65
+    assert 0 < held.rejected == 500 - len(held.sorted_ttfts)
+    assert 598 < held.sorted_ttfts[-1] < 610
     assert passed_on.rejected == 0
 
 

@@ -1,12 +1,15 @@
 import asyncio
 import shutil
+from contextlib import closing
 
 import pytest
 from aiohttp import web
 
 from indexer.kernel.packed import pack_tokens
-from router.core.errors import CannotStart
+from router.errors import CannotStart
 from router.state.folder import Folder
+from router.state.snapshots import Snapshots
+from tests.support.bench import Bench
 from tests.support.engines import without_events
 from tests.support.events import removed_prompt, stored_prompt
 from tests.support.router import eventually, free_port
@@ -210,22 +213,33 @@ async def test_a_renewed_overlay_still_finds_its_snapshot(start_router, tmp_path
     assert await router.overlap(range(9)) == {"a": 8}
 
 
-async def test_a_worker_deleted_during_its_restore_costs_the_others_nothing(
-    start_router, tmp_path, monkeypatch
-):
-    first = await start_router(state_dir=tmp_path)
-    for id in "ab":
-        await first.add(id)
-        await first.push(id, stored_prompt(PROMPT))
-    await first.stop()
-    list_names, slow_disk = Folder.snapshot_names, asyncio.Event()
+class SlowFolder(Folder):
+    """Lists its snapshots only once `is_free` is set."""
 
-    async def list_slowly(folder):
-        await slow_disk.wait()
-        return await list_names(folder)
+    def __init__(self, path):
+        super().__init__(path)
+        self.is_asked, self.is_free = asyncio.Event(), asyncio.Event()
 
-    monkeypatch.setattr(Folder, "snapshot_names", list_slowly)
-    second = await start_router(state_dir=tmp_path, startup_seconds=0)
-    await second.ok("DELETE", "/v1/workers/a")
-    slow_disk.set()
-    await second.until(lambda: second.overlap(PROMPT), {"b": 96})
+    async def snapshot_names(self):
+        self.is_asked.set()
+        await self.is_free.wait()
+        return await super().snapshot_names()
+
+
+async def test_a_restore_that_is_given_up_costs_the_other_workers_nothing(tmp_path):
+    before, after = Bench("ab"), Bench("ab")
+    with closing(Folder(tmp_path)) as folder:
+        snapshots = Snapshots(before.fleet, [folder])
+        for id, worker in before.fleet.workers.items():
+            await snapshots.restore(worker)
+            before.store(id, PROMPT)
+        await snapshots.save(None)
+    with closing(SlowFolder(tmp_path)) as folder:
+        snapshots = Snapshots(after.fleet, [folder])
+        a, b = (asyncio.create_task(snapshots.restore(w)) for w in after.fleet.workers.values())
+        await folder.is_asked.wait()
+        a.cancel()  # as deleting the worker does
+        folder.is_free.set()
+        await b
+    decision = after.decide(PROMPT)
+    assert (decision.target.worker.id, decision.overlap_tokens) == ("b", 96)

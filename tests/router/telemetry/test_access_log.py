@@ -102,9 +102,9 @@ async def test_time_held_and_a_client_that_leaves_are_logged(start_router, start
     await eventually(lambda: worker.in_flight)
     leaving.cancel()
     await eventually(lambda: not worker.in_flight)
-    await router.route(range(400_000), "demo", reserve=True)
+    await router.back_up(range(400_000), "demo")
     await router.chat(words(2000))
-    left, _, held = map(json.loads, await lines(router))
+    left, *_, held = map(json.loads, await lines(router))
     assert (left["status"], left["error"], left["worker"]) == (499, "client_left", worker.id)
     assert (held["status"], held["worker"]) == (429, None)
     assert 0.2 <= held["held_seconds"] <= held["duration_seconds"]

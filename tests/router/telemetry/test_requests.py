@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from router.telemetry.history import HISTORY_STEP_SECONDS
+from router.scheduling.history import HISTORY_STEP_SECONDS
 from router.telemetry.requests.journal import RequestJournal
 from router.telemetry.requests.recent import KEPT_SERVED
 from router.telemetry.requests.record import RequestRecord
@@ -26,13 +26,14 @@ async def test_requests_tokens_and_latencies_are_counted_by_model_and_tenant(
     start_router, start_worker
 ):
     router = await start_router(
-        await start_worker(), await start_worker(model="big"), tenants=TENANTS
+        await start_worker(), await start_worker(model="big"), tenants=TENANTS, admin_key="admin"
     )
     router.key = "key-a"
     usages = [(await router.chat(words(100), max_tokens=2)).json["usage"] for _ in range(2)]
     router.key = "key-b"
     await router.chat("Hello", model="big", stream=True)
     await router.chat("Hello", model="invented")
+    router.key = "admin"
 
     async def of_a(name, **labels):
         return await router.metric(name, model="demo", tenant="a", **labels)
@@ -68,6 +69,7 @@ async def test_the_page_stays_whole_and_bounded_with_many_models(router):
     assert page.count("kvrouter_request_held_seconds_count{") == MAX_SERIES + 1
     assert 'request_outcomes_total{model="other",status="503",tenant="other"} 3.0' in page
     assert 'fallbacks_total{kind="metric_labels_full"} 3.0' in page
+    assert 'fallbacks_total{kind="retried"} 0.0' in page
 
 
 def test_a_full_table_of_labels_frees_those_long_idle():
@@ -100,9 +102,9 @@ def test_an_error_outlasts_served_requests_and_an_exact_id_comes_first():
     for n in range(KEPT_SERVED):
         finish(journal, 200, f"request-{n}", now=n)
     find = journal.recent.find
-    assert [record.id for record in find("failed", 5) + find("502", 5)] == ["failed"] * 2
-    assert find("forgotten", 5) == []
-    assert find("request-1", 5)[0].id == "request-1"
+    assert [record.id for record in find("failed", 5, 0) + find("502", 5, 0)] == ["failed"] * 2
+    assert find("forgotten", 5, 0) == []
+    assert find("request-1", 5, 0)[0].id == "request-1"
 
 
 async def test_a_request_is_found_while_it_is_still_open(start_router, start_worker):
@@ -127,21 +129,18 @@ async def test_a_few_refusals_among_many_answers_are_no_failure(router):
 
 
 async def test_a_tenant_whose_every_request_is_refused_is_listed(start_router):
-    router = await start_router(tenants=TENANTS)
+    router = await start_router(tenants=TENANTS, admin_key="admin")
     await router.post(CHAT, {"model": "absent"}, key="key-b")
     tenants = (await router.ok("GET", "/dashboard/data"))["tenants"]
     counts = {tenant["name"]: (tenant["requests"], tenant["errors"]) for tenant in tenants}
     assert counts == {"a": (0, 0), "b": (1, 1), "default": (0, 0)}
 
 
-@pytest.mark.parametrize(("admin_key", "status"), [(None, 200), ("secret", 403)])
-async def test_the_dashboards_questions_need_only_what_its_data_needs(
-    admin_key, status, start_router
-):
-    router = await start_router(tenants=TENANTS, **({"admin_key": admin_key} if admin_key else {}))
+@pytest.mark.parametrize(("key", "status"), [("secret", 200), ("key-a", 403)])
+async def test_the_dashboards_questions_need_only_what_its_data_needs(key, status, start_router):
+    router = await start_router(tenants=TENANTS, admin_key="secret")
     await router.add("a")
     question = {"model": "m", "token_ids": [1]}
-    key = admin_key and "key-a"
     assert (await router.post("/dashboard/v1/route", question, key=key)).status == status
 
 

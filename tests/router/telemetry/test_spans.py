@@ -71,7 +71,7 @@ async def test_each_attempt_has_a_span_and_so_has_a_refusal(
 async def test_holding_has_a_span(start_receiver, start_router, start_worker):
     receiver, worker = await start_receiver(), await start_worker(routes={CHAT: hang})
     router = await start_router(worker, max_wait_seconds=0.2)
-    await router.route(range(400_000), "demo", reserve=True)
+    await router.back_up(range(400_000), "demo")
     assert (await chat(router, "held", words(2000))).status == 429
     root, _, hold = await receiver.trace_of("held")
     assert (hold.name, root.attributes["error.type"]) == ("hold", "queue_timeout")

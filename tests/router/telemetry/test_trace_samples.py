@@ -1,13 +1,13 @@
 """Traces that `--record` has written must open in every later release."""
 
-from router.telemetry.trace import read_trace
+from router.simulation.traces.reader import read_trace
 from tests.support.tools import ROOT
 
 SAMPLES = ROOT / "tests" / "samples"
 
 
 def test_a_trace_recorded_by_the_first_release_opens():
-    trace = read_trace(SAMPLES / "trace-1.jsonl")
+    trace = read_trace(SAMPLES / "trace-1.jsonl").requests
     assert [(r.timestamp, r.input_length, r.output_length) for r in trace] == [
         (1798219258114, 1102, 5),
         (1798219258398, 1605, 7),
@@ -18,7 +18,7 @@ def test_a_trace_recorded_by_the_first_release_opens():
 
 
 def test_a_recorded_trace_with_sessions_opens():
-    trace = read_trace(SAMPLES / "trace-1-sessions.jsonl")
+    trace = read_trace(SAMPLES / "trace-1-sessions.jsonl").requests
     assert [(r.session_id, r.delay, r.estimated, r.input_length) for r in trace] == [
         ("d2cfac1d-0", 0, False, 1102),
         ("d2cfac1d-0", 257, False, 1605),

@@ -1,8 +1,8 @@
 import pytest
 from aiohttp.test_utils import TestServer
 
-from router.config.options import RouterOptions
 from router.membership.discovery.pods import PodDiscovery
+from router.options import RouterOptions
 from tests.router.membership.discovery.fake_api import FakeApi
 from tests.support.cluster import write_kubeconfig
 

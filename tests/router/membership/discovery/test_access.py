@@ -1,18 +1,20 @@
+import subprocess
 import sys
+import tempfile
 
 import pytest
 import yaml
 
-from router.config.options import RouterOptions
-from router.core.errors import CannotStart
+from router.errors import CannotStart
 from router.membership.discovery import discoveries
+from router.options import RouterOptions
 from tests.support.cluster import following, until, write_kubeconfig
 
 SERVER = {"server": "https://127.0.0.1:1"}
 PLUGIN = """
 import json, os, sys
-assert json.loads(os.environ["KUBERNETES_EXEC_INFO"])["kind"] == "ExecCredential"
-print(json.dumps({"status": {"token": open(os.environ["TOKEN_FILE"]).read().strip()}}))
+request = json.loads(os.environ["KUBERNETES_EXEC_INFO"])
+print(json.dumps(request | {"status": {"token": open(os.environ["TOKEN_FILE"]).read().strip()}}))
 """
 
 
@@ -57,10 +59,12 @@ async def test_switching_context_does_not_move_a_running_router(api, discover, t
     assert lists == [{}]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-async def test_a_kubeconfig_saved_on_windows_is_read(api, tmp_path, encoding):
+async def test_a_kubeconfig_saved_on_windows_is_read_or_asked_for_in_utf8(api, tmp_path):
     path = write_kubeconfig(tmp_path / "config", {"server": api.url}, {"token": api.token})
-    path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    text = path.read_text()
+    path.write_text(text, encoding="utf-16")
+    assert "in UTF-8" in refusal(kubeconfig=path)
+    path.write_text(text, encoding="utf-8-sig", newline="\r\n")
     (discovery,) = discoveries(RouterOptions(discover_pods="app=vllm", kubeconfig=path))
     async with following(discovery) as lists:
         await until(lambda: lists or discovery.error)
@@ -68,9 +72,10 @@ async def test_a_kubeconfig_saved_on_windows_is_read(api, tmp_path, encoding):
 
 
 async def test_the_files_of_the_kubeconfig_variable_are_merged(api, tmp_path, monkeypatch):
-    write_kubeconfig(tmp_path / "shared", {"server": api.url}, {"token": "overridden"})
+    shared = write_kubeconfig(tmp_path / "shared", {"server": api.url}, {"token": "overridden"})
+    shared.write_text(shared.read_text().replace("current-context: test", "current-context: other"))
     users = [{"name": "u", "user": {"token": api.token}}]
-    (tmp_path / "own").write_text(yaml.safe_dump({"users": users}))
+    (tmp_path / "own").write_text(yaml.safe_dump({"users": users, "current-context": "test"}))
     monkeypatch.setenv("KUBECONFIG", f"{tmp_path}/absent:{tmp_path}/own:{tmp_path}/shared")
     (discovery,) = discoveries(RouterOptions(discover_pods="app=vllm"))
     async with following(discovery) as lists:
@@ -86,6 +91,11 @@ def test_the_home_folders_kubeconfig_is_the_last_resort(tmp_path):
     assert [source.name for source in discoveries(options)] == ["pods", "dns"]
 
 
+def test_the_kubeconfig_library_is_not_loaded_until_it_is_needed():
+    code = "import sys, router.membership.discovery; sys.exit('kubernetes_asyncio' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 def test_a_pod_without_its_token_is_told_to_mount_it(monkeypatch):
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     assert "automountServiceAccountToken" in refusal()
@@ -94,35 +104,40 @@ def test_a_pod_without_its_token_is_told_to_mount_it(monkeypatch):
 @pytest.mark.parametrize(
     ("cluster", "user", "cause"),
     [
-        ({}, {}, "missing required field `server`"),
+        ({}, {}, "no valid kubeconfig"),
+        ({"tls-server-name": "k"}, {}, "no https:// URL"),
         ({"server": "127.0.0.1:1"}, {}, "no https:// URL"),
-        (SERVER | {"certificate-authority": "absent"}, {}, "absent cannot be read"),
+        (SERVER | {"certificate-authority": "absent"}, {}, "does not exist"),
         (SERVER | {"certificate-authority-data": "YWJj"}, {}, "not a PEM certificate"),
-        (SERVER, {"client-key-data": "s3cret!"}, "client-key-data"),
+        (SERVER, {"client-key-data": "s3cret!"}, "no valid kubeconfig"),
         (SERVER, {"client-certificate-data": "YWJj"}, "no unencrypted PEM pair"),
         (SERVER, {"token": "s3cret\nmore"}, "not one line"),
         (SERVER, {"auth-provider": {"name": "oidc"}}, "not supported"),
         (SERVER, {"username": "u", "password": "s3cret"}, "not supported"),
-        (SERVER, plugin("", command="./absent"), "./absent cannot be run"),
-        (SERVER, plugin("raise SystemExit(3)"), "exited with 3"),
-        (SERVER, plugin("print('s3cret')"), "printed no ExecCredential"),
+        (SERVER, {"token": "s3cret", "as": "viewer"}, "not supported"),
+        (SERVER, plugin("", command="./absent"), "{folder}/absent cannot be used"),
+        (SERVER, plugin("raise SystemExit('s3cret')"), "process returned 1"),
+        (SERVER, plugin("print('s3cret')"), "failed to decode process output"),
     ],
 )
 def test_a_kubeconfig_that_cannot_work_is_refused_without_its_secrets(
-    tmp_path, cluster, user, cause
+    tmp_path, caplog, monkeypatch, cluster, user, cause
 ):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     message = refusal(kubeconfig=write_kubeconfig(tmp_path / "config", cluster, user))
-    assert cause in message
-    assert "s3cret" not in message
+    assert cause.format(folder=tmp_path) in message
+    assert "s3cret" not in message + caplog.text
+    assert [file.name for file in tmp_path.iterdir()] == ["config"]
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("token: [s3cret", "is not YAML"),
-        ("- s3cret", "is no kubeconfig"),
-        ("", "has no current-context"),
-        ("current-context: gone", "defines no context 'gone'"),
+        ("token: [s3cret", "is no valid kubeconfig"),
+        ("- s3cret", "is no valid kubeconfig"),
+        ("", "is no valid kubeconfig"),
+        ("kind: Config", "has no current-context"),
+        ("current-context: gone", "name gone"),
     ],
 )
 def test_a_file_that_is_no_kubeconfig_is_refused(tmp_path, text, cause):

@@ -1,8 +1,8 @@
 import socket
 
-from router.config.options import RouterOptions
 from router.membership.discovery import discoveries
 from router.membership.discovery.dns import DnsDiscovery
+from router.options import RouterOptions
 from tests.support.cluster import following, until
 
 A, B = "127.0.0.2", "127.0.0.3"

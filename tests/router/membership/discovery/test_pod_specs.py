@@ -1,9 +1,9 @@
 import msgspec
 import pytest
 
-from router.config.options import RouterOptions
 from router.membership.discovery.pod import Pod
 from router.membership.discovery.pod_specs import PodSpecs
+from router.options import RouterOptions
 from tests.router.membership.discovery.fake_api import pod
 
 

@@ -1,1 +1,0 @@
-"""The settings of the HTTP service, and its logs."""

@@ -1,1 +1,0 @@
-"""HTTP plumbing: connections, keys, and how a route is declared and served."""

@@ -1,1 +1,0 @@
-"""Errors, background tasks and machine limits, which every other folder may use."""

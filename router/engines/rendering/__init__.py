@@ -1,0 +1,1 @@
+"""What the engines share in turning a request's body into the text that they tokenize."""

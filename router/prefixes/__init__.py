@@ -1,1 +1,0 @@
-"""Named prefixes, kept warm on some workers (experimental)."""

@@ -1,1 +1,0 @@
-"""How each engine turns a request body into the text that it tokenizes."""

@@ -1,0 +1,1 @@
+"""One request from its parsed body to its release: its states, attempts and reply."""

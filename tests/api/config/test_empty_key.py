@@ -1,9 +1,0 @@
-from tests.support.router import run_command
-
-
-async def test_an_empty_api_key_starts_the_router_and_is_reported(start_process):
-    router = await start_process(KVROUTER_API_KEY="")
-    assert "KVROUTER_API_KEY is empty" in router.log.read_text()
-    assert await router.metric("router_problem", code="api_key_empty") == 1
-    _, output = await run_command("status", KVROUTER_URL=router.url, KVROUTER_API_KEY="")
-    assert "KVROUTER_API_KEY is empty" in output

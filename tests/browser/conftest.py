@@ -57,7 +57,7 @@ async def visit(browser, cleanup):
     """
     faults, pages = [], []
 
-    async def open_page(url, *, failed_requests=False, width=1200, **options):
+    async def open_page(url, *, key=None, failed_requests=False, width=1200, **options):
         base = url.rstrip("/") + "/"
         page = await browser.new_page(viewport={"width": width, "height": 900}, **options)
 
@@ -70,6 +70,8 @@ async def visit(browser, cleanup):
         page.on("pageerror", faults.append)
         page.on("request", lambda r: r.url.startswith(base) or faults.append(r.url))
         pages.append(page)
+        if key:
+            await page.add_init_script(f"sessionStorage.setItem('kvrouter-admin-key:/', {key!r})")
         await page.goto(base)
         return page
 

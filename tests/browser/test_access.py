@@ -85,3 +85,9 @@ async def test_the_page_works_behind_a_path_prefix(start_process, cleanup, visit
     await page.get_by_label("Prompt", exact=True).fill("[1, 2, 3]")
     await page.keyboard.press("Control+Enter")
     await expect(page.locator("#answer")).to_contain_text("It would go to behind")
+
+    await page.get_by_role("link", name="API reference").click()
+    await page.get_by_text("List Workers").click()
+    await page.get_by_role("button", name="Try it out").click()
+    await page.get_by_role("button", name="Execute").click()
+    await expect(page.locator(".live-responses-table")).to_contain_text('"behind"')

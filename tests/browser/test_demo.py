@@ -51,7 +51,8 @@ async def test_pausing_stops_the_polling_until_it_is_resumed(demo, visit, update
 async def test_rows_opened_by_keyboard_stay_open_and_focused(demo, visit, updates):
     page = await visit(demo.url)
     await expect(page.locator("#decisions summary").first).to_be_visible()
-    await page.locator("#workers summary").last.press("Enter")
+    # The demo has three system prompts, so its fourth worker can stay idle for a long time.
+    await page.locator("#workers [data-key=worker-1] summary").press("Enter")
     await page.locator("#requests summary").last.focus()
     await page.keyboard.press("Tab")
     await page.keyboard.press("Enter")
@@ -64,7 +65,7 @@ async def test_rows_opened_by_keyboard_stay_open_and_focused(demo, visit, update
     decision_before, worker_before = await decision.text_content(), await worker.text_content()
     await updates(page)
     await expect(worker).not_to_have_text(worker_before)
-    await expect(worker).to_contain_text("worker-4")
+    await expect(worker).to_contain_text("worker-1")
     assert await decision.text_content() == decision_before
     await expect(decision.locator("summary")).to_be_focused()
 

@@ -5,17 +5,10 @@ import re
 import pytest
 from playwright.async_api import expect
 
+from tests.browser.pages import figure, worker_row
 from tests.support.engines import CHAT, answer, words
 
 pytestmark = pytest.mark.slow
-
-
-def figure(page, label):
-    return page.locator("#figures > div").filter(has_text=label).locator(".figure")
-
-
-def worker_row(page, id):
-    return page.locator(f'#workers details[data-key="{id}"]')
 
 
 @pytest.mark.parametrize("status", [500, 429])
@@ -64,35 +57,6 @@ async def test_requests_for_a_wrong_model_are_shown_with_their_cause(router, vis
     cause = page.locator("#causes li")
     await expect(cause).to_contain_text(re.compile("404.*Model not found.*30 requests"))
     await expect(cause).to_contain_text("No worker serves the model '<i>gpt-4'. Models: m.")
-
-
-async def test_a_worker_is_drained_and_put_back_from_its_row(router, visit):
-    odd = "pool/a b?#%"
-    for id in (odd, "other"):
-        await router.add(id)
-    page = await visit(router.url)
-    row = worker_row(page, odd)
-    await row.get_by_role("button", name="Drain").click()
-    await expect(row).to_contain_text("Draining")
-    assert {(await router.route([n] * 40))["worker"] for n in range(4)} == {"other"}
-
-    async with page.expect_event("dialog") as asked:
-        page.once("dialog", lambda dialog: dialog.dismiss())
-        await worker_row(page, "other").get_by_role("button", name="Drain").click()
-    assert "last ready worker of m" in (await asked.value).message
-    await row.get_by_role("button", name="Put back").press("Enter")
-    await expect(row).to_contain_text("Ready")
-    assert [worker["state"] for worker in (await router.workers()).values()] == ["ready"] * 2
-
-
-async def test_a_drain_that_the_router_refuses_says_why(router, visit):
-    for id in "ab":
-        await router.add(id)
-    page = await visit(router.url, failed_requests=True)
-    error = {"code": "store_down", "message": "Redis is down."}
-    await page.route("**/v1/workers/a", lambda r: r.fulfill(status=503, json={"error": error}))
-    await worker_row(page, "a").get_by_role("button", name="Drain").click()
-    await expect(page.locator("#worker-error")).to_have_text("a was not changed. Redis is down.")
 
 
 async def test_a_request_is_found_by_its_id_behind_hundreds(start_router, start_worker, visit):

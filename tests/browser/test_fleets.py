@@ -59,6 +59,7 @@ async def test_the_verdict_weighs_predictions_against_each_witness(start_process
     unchecked = {"at": data["now"], "requests": 10, "prompt_tokens": 100, "predicted_tokens": 80}
     unchecked |= dict.fromkeys(["checked_requests", "checked_prompt_tokens", "actual_tokens"], 0)
     unchecked |= {"checked_predicted_tokens": 0, "engine_queried_tokens": 0, "engine_hit_tokens": 0}
+    unchecked |= {"retries": 0}
     checked = {"checked_requests": 10, "checked_prompt_tokens": 100, "checked_predicted_tokens": 80}
     counted = {"engine_queried_tokens": 100}
     page = await visit(router.url)

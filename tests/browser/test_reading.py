@@ -8,16 +8,12 @@ import subprocess
 import pytest
 from playwright.async_api import expect
 
+from tests.browser.pages import try_prompt
 from tests.support.engines import words
 from tests.support.events import stored
 from tests.support.tools import need
 
 pytestmark = pytest.mark.slow
-
-
-async def try_prompt(page, text):
-    await page.get_by_label("Prompt", exact=True).fill(text)
-    await page.keyboard.press("Control+Enter")
 
 
 async def run_copied(page, worker_url="", **variables):
@@ -68,20 +64,21 @@ async def test_a_tie_says_how_it_was_broken(router, visit):
 @pytest.mark.parametrize(
     "keys", [{"api_key": "secret"}, {"tenants": [{"name": "a", "keys": ["secret"]}]}]
 )
-async def test_a_prompt_is_tried_with_an_api_key_set_and_no_admin_key(keys, start_router, visit):
-    router = await start_router(**keys)
+async def test_a_prompt_is_tried_with_the_admin_key_alone(keys, start_router, visit):
+    router = await start_router(**keys, admin_key="admin")
     await router.add("guarded")
-    page = await visit(router.url)
+    page = await visit(router.url, key="admin")
     await try_prompt(page, "[1, 2, 3]")
     await expect(page.locator("#answer")).to_contain_text("It would go to guarded")
     assert (await router.ok("GET", "/dashboard/data"))["outcomes"]["requests"] == 0
 
 
 async def test_the_empty_pages_commands_work_as_copied(start_router, start_worker, visit):
-    router, worker = await start_router(api_key="secret"), await start_worker(model="it's $mine")
-    page = await visit(router.url)
+    router = await start_router(api_key="secret", admin_key="admin")
+    worker = await start_worker(model="it's $mine")
+    page = await visit(router.url, key="admin")
     await expect(page.get_by_role("status")).to_have_text("No workers yet")
-    await run_copied(page, worker.url)
+    await run_copied(page, worker.url, KVROUTER_ADMIN_KEY="admin")
     await expect(page.get_by_role("status")).to_have_text("No traffic yet")
     await expect(page.locator("#verdict-detail code")).to_have_text(f"{router.url}/v1")
     await run_copied(page, KVROUTER_API_KEY="secret")
@@ -116,17 +113,21 @@ async def test_the_charts_axis_has_one_unit(router, visit):
 
 async def test_each_tenant_has_its_share_waits_and_hit_rate(start_router, start_worker, visit):
     tenants = [{"name": "chat", "keys": ["c"], "weight": 3}, {"name": "jobs", "keys": ["j"]}]
-    router = await start_router(await start_worker(), tenants=tenants, max_wait_seconds=0.2)
+    router = await start_router(
+        await start_worker(), tenants=tenants, max_wait_seconds=0.2, admin_key="admin"
+    )
     router.key = "c"
     for _ in range(2):
         await router.chat(words(100))
     router.key = "j"
-    await router.route(range(400_000), "demo", reserve=True)
+    await router.back_up(range(400_000), "demo")
     assert (await router.chat(words(2000, "late"))).status == 429
-    page = await visit(router.url)
+    page = await visit(router.url, key="admin")
     await expect(page.locator("#tenants .tenant")).to_contain_text(
         [
-            re.compile(r"chatWeight 3Prefill share <1%.*Longest wait 0 msHit rate 4\d%"),
-            re.compile(r"jobsWeight 1Prefill share >99%.*Errors 1.*Longest wait (\d{3} m|\S+ )s"),
+            re.compile(r"chatPriority 0Weight 3Prefill share <1%.*Longest wait 0 msHit rate 4\d%"),
+            re.compile(
+                r"jobsPriority 0Weight 1Prefill share >99%.*Errors 1.*Longest wait (\d{3} m|\S+ )s"
+            ),
         ]
     )

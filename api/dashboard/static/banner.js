@@ -1,8 +1,8 @@
 // Shows the verdict, and each problem with its fix.
 
 import { byId, html, patch, refresh } from "./dom.js";
-import { count, plural, words } from "./format.js";
-import { name, prose, statusBadge } from "./parts.js";
+import { ago, count, plural, words } from "./format.js";
+import { name, prose, requestsLink, statusBadge } from "./parts.js";
 
 const NAMED_OWNERS = 3;
 const COPIED_MILLISECONDS = 2000;
@@ -23,7 +23,7 @@ export function showVerdict({ tone, title, detail, command, causes = [] }, probl
   patch(commandText, command);
 }
 
-function causeItem({ status, code, ending, requests, detail }) {
+function causeItem({ status, code, ending, requests, detail, seconds_ago: seconds }) {
   return html(
     "li",
     { "data-key": `${status} ${code}` },
@@ -31,7 +31,11 @@ function causeItem({ status, code, ending, requests, detail }) {
       "div.chips",
       statusBadge(status, ending),
       html("strong", words(code)),
-      html("span.muted", plural(requests, "request")),
+      html(
+        "span.muted",
+        requestsLink(plural(requests, "request"), { find: `${status} ${code}`, errors: true }),
+        `, the last ${ago(seconds)}`,
+      ),
     ),
     html("p", prose(detail)),
   );

@@ -2,7 +2,7 @@
 
 import { html } from "./dom.js";
 import { count, duration, plural, sum, words } from "./format.js";
-import { empty, name } from "./parts.js";
+import { badge, empty, name } from "./parts.js";
 
 const SHOWN = 8;
 const TIMES = ["wait", "prefill"];
@@ -15,6 +15,8 @@ const MEANINGS = {
   eviction: "its new blocks would push useful ones out of the cache.",
   recomputation: "another worker already holds this prefix; below zero, a copy is wanted.",
   no_room: "the cache has no room beside the requests in flight.",
+  adapter: "its adapter must be loaded or wait for a slot, or would keep another waiting.",
+  encoder: "encoding the images that this worker has not seen lately.",
 };
 const TIE_BREAKS = {
   longest_idle: "this one has gone longest without a request.",
@@ -55,7 +57,7 @@ function headline({ worker, dp_rank: rank, costs }, isChosen, hasRanks) {
     "div.line",
     name(worker),
     hasRanks && html("span.muted", `rank ${rank}`),
-    isChosen && html("span.badge", { "data-tone": "good" }, "Chosen"),
+    isChosen && badge("good", "Chosen"),
     "total" in costs && html("span.muted.end", `score ${duration(costs.total)}`),
   );
 }
@@ -102,7 +104,8 @@ function whyChosen([chosen, next]) {
   const margin = next ? next.costs.total - chosen.costs.total : 0;
   let note = null;
   if (chosen.tie_break) note = `It is a tie, and ${TIE_BREAKS[chosen.tie_break]}`;
-  else if (margin < 0) note = "A lower score was passed over: that worker was not on the shortlist.";
+  else if (margin < 0)
+    note = "A lower score was passed over: that worker had no room, or was not on the shortlist.";
   else if (next && duration(next.costs.total) === duration(chosen.costs.total))
     note = `It is no tie: the next score is higher by ${margin < 5e-5 ? "under 0.1 ms" : duration(margin)}.`;
   return html("p", note && html("strong", `${note} `), rule);

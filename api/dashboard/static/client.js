@@ -65,7 +65,8 @@ async function call(method, path, body) {
 }
 
 export const fetchData = () => call("GET", "dashboard/data");
-export const fetchRoute = (json) => call("POST", "dashboard/v1/route", json);
+export const fetchRoute = (json, tenant) =>
+  call("POST", `dashboard/v1/route${tenant && `?${new URLSearchParams({ tenant })}`}`, json);
 export const fetchRequests = (query) =>
   call("GET", `dashboard/requests?${new URLSearchParams(query)}`);
 export const setDraining = (id, draining) =>

@@ -80,7 +80,16 @@ export function hasSelection(region) {
 /** Whether moving this list's rows would take one from under the reader. */
 export function isInUse(list) {
   const isPointedAt = matchMedia("(hover: hover)").matches && list.querySelector("summary:hover");
-  return Boolean(isPointedAt || list.querySelector("details[open], :focus-visible"));
+  return Boolean(isPointedAt || list.querySelector("details[open], :focus-visible, button:focus"));
+}
+
+/** Draws, and scrolls so that a row's pressed button stays under the finger that pressed it. */
+export function keepingPlace(draw) {
+  const button = document.querySelector("summary button:focus");
+  const before = button?.getBoundingClientRect().top;
+  draw();
+  if (button?.isConnected && before >= 0 && before < innerHeight)
+    scrollBy(0, button.getBoundingClientRect().top - before);
 }
 
 /** A `patch` that the reader did not ask for: it waits while text in the region is selected. */

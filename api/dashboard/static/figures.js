@@ -2,6 +2,7 @@
 
 import { byId, html, refresh } from "./dom.js";
 import { UNKNOWN, compact, count, percent, plural, ratio, sum } from "./format.js";
+import { requestsLink } from "./parts.js";
 import { recentRates } from "./rates.js";
 
 const figure = (label, value, note) =>
@@ -14,10 +15,25 @@ function actualNote({ actual, engine, requests }) {
 }
 
 function errorFigure({ requests, errors, failures }) {
-  const note = `${count(errors)} of ${count(requests)}, last minute`;
+  const share = `${count(errors)} of ${count(requests)}`;
+  const note = [errors ? requestsLink(share, { errors: true }) : share, ", last minute"];
   const shown = figure("Errors", percent(ratio(errors, requests)), note);
   if (errors && failures.length) shown.dataset.tone = failures[0].tone;
   return shown;
+}
+
+const rate = (perSecond) => (perSecond > 0 && perSecond < 0.05 ? "<0.1" : compact(perSecond));
+
+function routedFigure({ workers, held_requests: held }, { perSecond, retriesPerSecond }) {
+  const active = sum(workers.map((worker) => worker.active_requests));
+  return figure("Routed a second", perSecond === null ? UNKNOWN : rate(perSecond), [
+    `${count(active)} in flight, `,
+    held ? requestsLink(`${count(held)} held`, { find: "held" }) : "0 held",
+    retriesPerSecond > 0 && [
+      ", ",
+      requestsLink(`${rate(retriesPerSecond)} retried a second`, { find: "retried" }),
+    ],
+  ]);
 }
 
 function saturationNote(pressure) {
@@ -28,18 +44,11 @@ function saturationNote(pressure) {
 export function showFigures(data) {
   const recent = recentRates(data);
   const ready = data.workers.filter((worker) => worker.state === "ready").length;
-  const active = sum(data.workers.map((worker) => worker.active_requests));
-  const perSecond =
-    recent.perSecond > 0 && recent.perSecond < 0.05 ? "<0.1" : compact(recent.perSecond);
   refresh(
     byId("figures"),
     figure("Actual hit rate", percent(recent.actual ?? recent.engine), actualNote(recent)),
     figure("Predicted hit rate", percent(recent.predicted), "last minute, all requests"),
-    figure(
-      "Routed a second",
-      recent.perSecond === null ? UNKNOWN : perSecond,
-      `${count(active)} in flight, ${count(data.held_requests)} held`,
-    ),
+    routedFigure(data, recent),
     errorFigure(data.outcomes),
     figure(
       "Workers ready",

@@ -28,5 +28,10 @@ export function duration(seconds) {
   return `${(seconds * 1000).toFixed(size > 0 && size < 0.01 ? 1 : 0)} ms`;
 }
 
+export function ago(seconds) {
+  if (seconds < 90) return `${count(seconds)} s ago`;
+  return seconds < 5400 ? `${count(seconds / 60)} min ago` : `${count(seconds / 3600)} h ago`;
+}
+
 /** `no_events` reads "No events". */
 export const words = (code) => code.charAt(0).toUpperCase() + code.slice(1).replaceAll("_", " ");

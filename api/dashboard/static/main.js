@@ -4,11 +4,11 @@ import { showVerdict } from "./banner.js";
 import { showChart } from "./chart.js";
 import { CallFailed, fetchData, hasKey, setKey } from "./client.js";
 import { showDecisions } from "./decisions.js";
-import { byId, patch, refresh } from "./dom.js";
+import { byId, keepingPlace, patch, refresh } from "./dom.js";
 import { showFigures } from "./figures.js";
 import { timeOfDay } from "./format.js";
 import { showPrefixes } from "./prefixes.js";
-import { showModels } from "./prompt.js";
+import { showPromptChoices } from "./prompt.js";
 import { showReasons } from "./reasons.js";
 import { showRequests } from "./requests.js";
 import { showTenants } from "./tenants.js";
@@ -25,7 +25,7 @@ const PANELS = [
   showRequests,
   showDecisions,
   showPrefixes,
-  showModels,
+  showPromptChoices,
 ];
 
 let timer;
@@ -99,8 +99,7 @@ async function poll() {
   if (outcome instanceof CallFailed && outcome.wantsKey) return askForKey(outcome);
   // A tab that nobody sees costs the router nothing.
   timer = setTimeout(() => document.hidden || poll(), POLL_MILLISECONDS);
-  if (outcome instanceof Error) showFailure(outcome);
-  else showData(outcome);
+  keepingPlace(() => (outcome instanceof Error ? showFailure(outcome) : showData(outcome)));
 }
 
 function setPaused(wanted) {
@@ -123,6 +122,8 @@ byId("key-form").addEventListener("submit", (event) => {
   patch(byId("key-error"));
   poll();
 });
+// An answer that was on its way would show the fleet as it was before the change.
+document.addEventListener("fleet-changed", () => isPaused || poll());
 document.addEventListener("visibilitychange", () => {
   if (!document.hidden && !isPaused && byId("key-form").hidden) poll();
 });

@@ -7,8 +7,11 @@ export const name = (text) => html("span.name", { title: text }, html("bdi", tex
 
 const ENDING_TONES = { served: "good", failed: "bad", refused: "warn", abandoned: "neutral" };
 
-export const statusBadge = (status, ending) =>
-  html("span.badge", { "data-tone": ENDING_TONES[ending] }, String(status));
+export const badge = (tone, text) => html("span.badge", { "data-tone": tone }, text);
+
+export const statusBadge = (status, ending) => badge(ENDING_TONES[ending], String(status));
+
+export const problem = (title, text) => html("p.problem", html("strong", `${title}. `), prose(text));
 
 /** Pairs of a label and a value. Those without a value are left out. */
 export const facts = (pairs) =>
@@ -20,6 +23,10 @@ export const facts = (pairs) =>
         html("div", { "data-key": label }, html("dt", label), html("dd", value)),
       ),
   );
+
+/** A link to the recent requests, searched for `find`. `requests.js` answers its clicks. */
+export const requestsLink = (text, { find = "", errors = false }) =>
+  html("button.link", { type: "button", "data-find": find, "data-errors": errors }, text);
 
 export const empty = (text) => html("p.empty", text);
 

@@ -11,7 +11,7 @@ const LAYERS = 8;
 export function showPrefixes(data) {
   const shared = data.shared_prefixes.slice(0, SHOWN).map((prefix) => ({
     ...prefix,
-    note: `${count(prefix.sampled_requests)} sampled ${prefix.sampled_requests === 1 ? "use" : "uses"}`,
+    note: plural(prefix.sampled_requests, "sampled use"),
     holders: Object.entries(prefix.holders).sort((a, b) => b[1] - a[1]),
   }));
   const named = data.named_prefixes.slice(0, SHOWN).map((prefix) => ({

@@ -11,27 +11,35 @@ import { meaningOf, reasonBadge } from "./reasons.js";
 const form = byId("prompt-form");
 const box = byId("prompt");
 const model = byId("prompt-model");
+const tenant = byId("prompt-tenant");
 let wasRequest = false;
 let textKind = "chat";
 let latestQuestion = 0;
 
-export function showModels({ models }) {
+const options = (names) =>
+  names.map((name) => html("option", { "data-key": name, value: name }, name));
+
+export function showPromptChoices({ models, tenant_names: tenants, has_tenants: hasTenants }) {
   const chosen = model.value;
-  patch(
-    model,
-    models.map((name) => html("option", { "data-key": name, value: name }, name)),
-  );
+  patch(model, options(models));
   if (model.value !== chosen && models.includes(chosen)) model.value = chosen;
   model.hidden = !models.length;
+  patch(byId("prompt-tenants"), options(tenants));
+  tenant.hidden = !hasTenants;
 }
 
-function answerView(answer) {
+function answerView(answer, tenantName) {
   const { prefill, reason } = answer;
   return [
     html("h3", "It would go to ", html("bdi", answer.worker), " ", reasonBadge(reason)),
     html(
       "p.muted",
       `${count(answer.overlap_tokens)} of ${plural(answer.prompt_tokens, "token")} cached. ${meaningOf(reason)}`,
+      !tenant.hidden && [
+        " Asked as the tenant ",
+        html("bdi", tenantName || "default"),
+        "; an isolated tenant finds only its own prompts.",
+      ],
     ),
     candidateList(answer.candidates ?? []),
     prefill !== undefined && [
@@ -45,9 +53,9 @@ async function ask() {
   if (!model.value)
     return html("p.error", "No worker serves a model yet, so there is nowhere to go.");
   try {
-    return answerView(
-      await fetchRoute(questionOf(box.value, form.elements.kind.value, model.value)),
-    );
+    const question = questionOf(box.value, form.elements.kind.value, model.value);
+    const tenantName = tenant.value.trim();
+    return answerView(await fetchRoute(question, tenantName), tenantName);
   } catch (error) {
     if (error instanceof SyntaxError)
       return html("p.error", `That JSON cannot be used. ${error.message}`);

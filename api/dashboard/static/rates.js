@@ -8,6 +8,7 @@ export function ratesOf(points) {
   const total = (field) => sum(points.map((point) => point[field]));
   return {
     requests: total("requests"),
+    retries: total("retries"),
     checkedRequests: total("checked_requests"),
     predicted: ratio(total("predicted_tokens"), total("prompt_tokens")),
     actual: ratio(total("actual_tokens"), total("checked_prompt_tokens")),
@@ -20,5 +21,6 @@ export function recentRates(data) {
   const points = data.history.filter((point) => point.at > data.now - RECENT_SECONDS);
   const rates = ratesOf(points);
   const seconds = points.length * data.history_step_seconds;
-  return { ...rates, perSecond: seconds ? rates.requests / seconds : null };
+  const each = (total) => (seconds ? total / seconds : null);
+  return { ...rates, perSecond: each(rates.requests), retriesPerSecond: each(rates.retries) };
 }

@@ -5,6 +5,7 @@ import { percent, plural, sum, words } from "./format.js";
 import { meter } from "./parts.js";
 
 const REASONS = {
+  peer_hit: ["good", "The worker pulled the prefix from a peer."],
   cache_hit: ["good", "The worker holds the longest cached prefix."],
   pool_hit: ["good", "The prefix is in the worker's shared pool."],
   predicted: ["good", "Its prefix went there; no event confirms it."],

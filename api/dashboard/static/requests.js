@@ -4,10 +4,16 @@ import { candidateList } from "./candidates.js";
 import { CallFailed, fetchRequests } from "./client.js";
 import { byId, hold, html, isInUse, patch, refresh } from "./dom.js";
 import { UNKNOWN, count, duration, timeOfDay, words } from "./format.js";
-import { cell, empty, facts, headings, name, prose, statusBadge } from "./parts.js";
+import { badge, cell, empty, facts, headings, name, problem, prose, statusBadge } from "./parts.js";
 import { meaningOf } from "./reasons.js";
 
 const TYPING_MILLISECONDS = 200;
+const WHY_NO_CANDIDATES = {
+  held: "It waits in the router's queue. Its candidates appear once it is given a worker.",
+  unrouted: "It has no candidates, as no worker was chosen for it by cost.",
+  unsampled: "Its candidates were not recorded: under load, only a sample's and held requests' are.",
+  dropped: "Its candidates are no longer kept. Slow requests keep theirs longer than the rest.",
+};
 
 const list = byId("requests");
 const search = byId("request-search");
@@ -25,9 +31,12 @@ export async function showRequests(data) {
   if (mine === latestSearch && !isInUse(list)) refresh(list, view);
 }
 
-export function findRequests(sought) {
-  search.value = sought;
-  search.focus();
+/** `find` is words to search for, and `exactly` a whole name. */
+export function findRequests({ find, exactly, errors = false }) {
+  search.value = exactly ? `"${exactly}"` : find;
+  onlyErrors.checked = errors;
+  search.focus({ preventScroll: true });
+  list.closest(".card").scrollIntoView();
   searchNow();
 }
 
@@ -65,9 +74,10 @@ function rows(requests) {
 }
 
 function tokensCached(request) {
-  const { prompt_tokens: tokens, cached_tokens: actual, predicted_tokens: predicted } = request;
-  if (predicted === null) return UNKNOWN;
-  return `${actual === null ? `~${count(predicted)}` : count(actual)} / ${count(tokens)}`;
+  if (request.predicted_tokens === null) return UNKNOWN;
+  const tokens = (counted, estimate) => (counted === null ? `~${count(estimate)}` : count(counted));
+  const cached = tokens(request.cached_tokens, request.predicted_tokens);
+  return `${cached} / ${tokens(request.prompt_tokens, request.estimated_prompt_tokens)}`;
 }
 
 function requestRow(request) {
@@ -88,7 +98,7 @@ function requestRow(request) {
     html(
       "span.outcome",
       status === null
-        ? html("span.badge", { "data-tone": "neutral" }, request.is_held ? "Held" : "Open")
+        ? badge("neutral", request.is_held ? "Held" : "Open")
         : statusBadge(status, request.ending),
     ),
   );
@@ -96,14 +106,15 @@ function requestRow(request) {
 }
 
 function opened(request) {
-  const note = (title, text) => html("p.problem", html("strong", `${title}. `), prose(text));
   const repeatsAttempts = request.error === "worker_failed" && request.failed_attempts.length > 0;
   const tokens = (number) => number !== null && count(number);
+  const counted = (number, estimate) =>
+    tokens(number) || (estimate !== null && `about ${count(estimate)} (an estimate)`);
   return html(
     "div.opened",
-    request.error && !repeatsAttempts && note(words(request.error), request.detail),
+    request.error && !repeatsAttempts && problem(words(request.error), request.detail),
     request.failed_attempts.map(({ worker, failure }) =>
-      note("Failed attempt", `${worker}: ${failure}.`),
+      problem("Failed attempt", `${worker}: ${failure}.`),
     ),
     facts([
       ["Request id", request.request_id],
@@ -113,13 +124,15 @@ function opened(request) {
       ["Worker", request.worker],
       ["Prefilled by", request.prefill_worker],
       ["Reason", request.reason && `${words(request.reason)}. ${meaningOf(request.reason)}`],
-      ["Prompt tokens", tokens(request.prompt_tokens)],
+      ["Prompt tokens", counted(request.prompt_tokens, request.estimated_prompt_tokens)],
       ["Predicted cached", tokens(request.predicted_tokens)],
       ["Reported cached", tokens(request.cached_tokens)],
-      ["Output tokens", tokens(request.output_tokens)],
+      ["Output tokens", counted(request.output_tokens, request.estimated_output_tokens)],
       ["Trace id", request.trace_id],
     ]),
-    request.candidates && candidateList(request.candidates),
+    request.candidates
+      ? candidateList(request.candidates)
+      : html("p.muted", WHY_NO_CANDIDATES[request.why_no_candidates]),
   );
 }
 
@@ -128,3 +141,6 @@ search.addEventListener("input", () => {
   timer = setTimeout(searchNow, TYPING_MILLISECONDS);
 });
 onlyErrors.addEventListener("change", searchNow);
+document.addEventListener("click", ({ target: { dataset } }) => {
+  if ("find" in dataset) findRequests({ find: dataset.find, errors: dataset.errors === "true" });
+});

@@ -6,6 +6,7 @@ import { cell, headings, meter, name } from "./parts.js";
 
 const SHOWN = 20;
 const COLUMNS = [
+  "Priority",
   "Weight",
   "Prefill share",
   "Requests",
@@ -19,7 +20,10 @@ const COLUMNS = [
 export function showTenants({ tenants }) {
   byId("tenant-card").hidden = tenants.every((tenant) => tenant.name === "default");
   const prefill = sum(tenants.map((tenant) => tenant.prefill_seconds));
-  const busiest = tenants.toSorted((a, b) => b.prefill_seconds - a.prefill_seconds).slice(0, SHOWN);
+  // A starved tenant has no prefill time at all, and is the one that must not be left out.
+  const busiest = tenants
+    .toSorted((a, b) => b.held - a.held || b.prefill_seconds - a.prefill_seconds)
+    .slice(0, SHOWN);
   refresh(
     byId("tenants"),
     headings("Tenant", ...COLUMNS),
@@ -39,14 +43,16 @@ function hitRate(tenant) {
 
 function tenantRow(tenant, share) {
   const { requests } = tenant;
+  const waits = requests + tenant.open_requests;
   const values = [
+    String(tenant.priority),
     String(tenant.weight ?? UNKNOWN),
     [percent(share), meter(share)],
     count(requests),
     count(tenant.errors),
     count(tenant.held),
-    duration(requests ? tenant.held_seconds / requests : null),
-    duration(requests ? tenant.longest_held_seconds : null),
+    duration(waits ? tenant.held_seconds / waits : null),
+    duration(waits ? tenant.longest_held_seconds : null),
     hitRate(tenant),
   ];
   return html(

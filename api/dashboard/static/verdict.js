@@ -5,6 +5,7 @@ import { count, percent, plural, sum } from "./format.js";
 import { RECENT_SECONDS, recentRates } from "./rates.js";
 
 const BLIND_POLICIES = ["round-robin", "least-loaded"];
+const RESTING_STATES = ["paused", "sleeping"];
 const FEW_HITS = 0.05;
 const ENOUGH_REQUESTS = 5;
 
@@ -39,7 +40,9 @@ export function verdictOf(data) {
     ofProblems(data, recent) ??
     ofQuiet(data, recent) ??
     ofHits(data, recent);
-  return { ...found, causes: failures.length ? causes : [] };
+  // A client that leaves is no error, so it is listed only under a failure.
+  const shown = causes.filter((cause) => failures.length || cause.ending !== "abandoned");
+  return { ...found, causes: shown };
 }
 
 /** The router judges these itself, so that `kvrouter status` says the same. */
@@ -49,7 +52,7 @@ function ofFailures([worst, ...others]) {
   return verdict(worst.tone, worst.title, worst.detail + more);
 }
 
-function ofFleet({ ready, workers, problems }) {
+function ofFleet({ ready, workers, problems, holds_requests: holds }) {
   if (!ready)
     return verdict(
       "neutral",
@@ -73,10 +76,12 @@ function ofFleet({ ready, workers, problems }) {
     (state) => `${count(workers.filter((w) => w.state === state).length)} ${state}`,
   );
   const isComing = states.every((state) => state === "starting" || state === "warming");
+  const areHeld = holds && states.some((state) => RESTING_STATES.includes(state));
+  const tone = areHeld ? "warn" : "bad";
   return verdict(
-    isComing ? "neutral" : "bad",
+    isComing ? "neutral" : tone,
     "No worker can take traffic",
-    `Requests fail until one is ready: ${listed.join(", ")}.`,
+    `Requests ${areHeld ? "wait" : "fail"} until one is ready: ${listed.join(", ")}.`,
   );
 }
 

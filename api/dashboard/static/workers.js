@@ -1,9 +1,9 @@
 // The list of workers: which are shown, and in what order.
 
-import { CallFailed, setDraining } from "./client.js";
 import { byId, hold, isInUse, patch, refresh } from "./dom.js";
+import { changeDraining, isBusy, mayBeDraining, settleChanges } from "./drain.js";
 import { count } from "./format.js";
-import { empty, headings, prose } from "./parts.js";
+import { empty, headings } from "./parts.js";
 import { findRequests } from "./requests.js";
 import { hitRatesOf, workerRow } from "./worker-row.js";
 
@@ -28,6 +28,7 @@ let page = 0;
 
 export function showWorkers(data) {
   workers = data.workers;
+  settleChanges(workers);
   byId("worker-tools").hidden = workers.length <= NEEDS_NO_TOOLS && !filter.value;
   const wanted = currentPage();
   const shown = isInUse(list) ? keepPlaces(wanted) : wanted;
@@ -49,13 +50,14 @@ function keepPlaces(wanted) {
 }
 
 function matches(worker) {
-  const codes = worker.problems.flatMap(({ code }) => [code, code.replaceAll("_", " ")]);
-  const sought = filter.value.trim().toLowerCase();
-  const { id, url, model, state, role, engine, aliases, adapters } = worker;
-  const badge = codes.length ? `${worker.problems.length} problems` : null;
-  return [id, url, model, state, role, engine, badge, ...aliases, ...adapters, ...codes].some(
-    (text) => text?.toLowerCase().includes(sought),
-  );
+  const { id, url, model, state, role, engine, aliases, adapters, problems } = worker;
+  const badge = problems.length ? "problems" : null;
+  const codes = problems.map(({ code }) => code);
+  const text = [id, url, model, state, role, engine, badge, ...aliases, ...adapters, ...codes]
+    .join(" ")
+    .toLowerCase();
+  const sought = filter.value.toLowerCase().split(/\s+/);
+  return sought.every((word) => text.includes(word));
 }
 
 function currentPage() {
@@ -99,33 +101,30 @@ function turnTo(wanted) {
 function isLastReady(worker) {
   const serves = (other) =>
     other.model === worker.model && other.state === "ready" && other.role !== "prefill";
-  return serves(worker) && workers.filter(serves).length === 1;
+  const remains = (other) => other !== worker && serves(other) && !mayBeDraining(other);
+  return serves(worker) && !workers.some(remains);
 }
 
-/** Returns what went wrong, or null. */
-async function drain(id, wanted) {
-  try {
-    const changed = await setDraining(id, wanted);
-    workers = workers.map((worker) => (worker.id === id ? changed : worker));
-    patch(list, rows(keepPlaces(currentPage())));
-    return changed.draining === wanted ? null : `${id} stays out: discovery says that it is leaving.`;
-  } catch (error) {
-    if (error instanceof CallFailed) return `${id} was not changed. ${error.message}`;
-    throw error;
+function redrawInPlace(changed) {
+  if (changed) {
+    workers = workers.map((worker) => (worker.id === changed.id ? changed : worker));
+    list.dispatchEvent(new Event("fleet-changed", { bubbles: true }));
   }
+  patch(list, rows(keepPlaces(currentPage())));
 }
 
-list.addEventListener("click", async ({ target }) => {
+list.addEventListener("click", ({ target, detail: clicks }) => {
   const { action } = target.dataset;
   const worker = workers.find(({ id }) => id === target.closest("details")?.dataset.key);
   if (!action || !worker) return;
-  if (action === "requests") return findRequests(worker.id);
-  // The button's own words count, since the worker may have changed since they were drawn.
-  const wanted = target.textContent === "Drain";
+  if (action === "requests") return findRequests({ exactly: worker.id });
+  if (clicks > 1 || isBusy(worker.id)) return;
+  target.focus({ preventScroll: true }); // Safari gives a button no focus, which holds its row.
+  // The button's own action counts, since the worker may have changed since it was drawn.
+  const wanted = action === "drain";
   const warning = `${worker.id} is the last ready worker of ${worker.model}. Drain it?`;
   if (wanted && isLastReady(worker) && !confirm(warning)) return;
-  const failure = await drain(worker.id, wanted);
-  patch(byId("worker-error"), failure && prose(failure));
+  changeDraining(worker.id, wanted, redrawInPlace);
 });
 filter.addEventListener("input", () => turnTo(0));
 order.addEventListener("change", () => turnTo(0));

@@ -9,6 +9,7 @@ x-engine: &engine
     - --port=8000
     - --enable-prefix-caching
     - --enable-prompt-tokens-details
+    - --enable-scale-out
     - --kv-events-config
     - '{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}'
   environment: [HF_TOKEN]

@@ -6,11 +6,15 @@ image:
   repository: kvrouter
   # Default: the chart's appVersion.
   tag: ""
+  # As sha256:..., in place of the tag.
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
 # Default: RELEASE-kvrouter, or just kvrouter for a release of that name.
 fullnameOverride: ""
+# For every object and Pod of the chart.
+commonLabels: {}
 
 discovery:
   # The engines' Pods, as for `kubectl get pods -l`. For example: app=vllm
@@ -60,7 +64,8 @@ config:
 keys:
   # Opens the dashboard and the worker routes. Default: generated once, and kept across upgrades.
   admin: ""
-  # Clients' bearer key. Without one, whoever reaches the Service may send requests.
+  # Clients' bearer key. Without one, or a tenant's, any Pod may send requests, and the chart
+  # refuses to publish the router outside the cluster.
   api: ""
   # Guards pushed events. Without one, they need the admin key.
   ingest: ""
@@ -80,7 +85,17 @@ tenants:
   # Or your own Secret, with the file under the key tenants.yaml.
   existingSecret: ""
 
+# The chart refuses these two set-ups unless you ask for them here.
+insecure:
+  # An Ingress, or a Service that is not ClusterIP, although clients need no key. It suits only a
+  # router that is behind your own authentication.
+  publishWithoutKey: false
+  # Tenants behind a picker, or `tenant_header` with no client key, and no `networkPolicy.from`.
+  # Any Pod could then act as any tenant, or read its salt.
+  tenantsOpenToAnyPod: false
+
 # Replicas share workers, load and snapshots through Redis. Choose at most one of the three.
+# Without Redis, drains and registrations are kept in an emptyDir, which lasts as long as the Pod.
 redis:
   # An outside Redis, as redis://:PASSWORD@HOST:6379/0. Stored in the chart's Secret.
   url: ""
@@ -166,7 +181,7 @@ ingress:
   # Turn off response buffering, and raise the read timeout and body limit, in your controller's way.
   annotations: {}
   host: ""
-  # "/" would also publish the dashboard, and /metrics, which takes no key.
+  # "/" would also publish the dashboard, and the part of /metrics that takes no key.
   paths: [/v1]
   # Set it to serve TLS for `host`.
   tlsSecretName: ""
@@ -174,8 +189,10 @@ ingress:
 networkPolicy:
   # Limits who reaches the router, and keeps the bundled Redis to the router.
   enabled: false
-  # NetworkPolicy peers that may call the router; include Prometheus and any gateway. Empty: anyone.
+  # NetworkPolicy peers that may call the router and its picker, such as a gateway. Empty: anyone.
   from: []
+  # Peers that may reach `monitoring.port`, such as Prometheus. Default: `from`.
+  metricsFrom: []
   # Engines publish prompts' tokens on their event ports, to whoever connects. Name the engines'
   # Pods here to close all but `openPorts` to everyone except the router and each other.
   workers:
@@ -184,10 +201,11 @@ networkPolicy:
     openPorts: []
 
 monitoring:
+  # Serves every series, tenants' too, in plain HTTP with no key, at the Service RELEASE-kvrouter-metrics.
+  # Default: 9090 with the ServiceMonitor, and otherwise closed.
+  port: null
   # These two need the Prometheus Operator. `labels` are those that your Prometheus selects by.
   serviceMonitor:
-    # Used with tls.existingSecret. Pods are scraped by address, so by default nothing is verified.
-    tlsConfig: {}
     enabled: false
     interval: 15s
     labels: {}
@@ -218,6 +236,10 @@ securityContext:
 podAnnotations: {}
 podLabels: {}
 extraEnv: []
+envFrom: []
+initContainers: []
+# With `autoscaling`, give each a CPU request.
+extraContainers: []
 extraVolumes: []
 extraVolumeMounts: []
 nodeSelector: {}

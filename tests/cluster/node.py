@@ -30,17 +30,23 @@ main()
 """
 
 
+def _moved(text, moves):
+    pattern = "|".join(map(re.escape, sorted(moves, key=len, reverse=True))) or "(?!)"
+    return re.sub(pattern, lambda found: moves[found[0]], text)
+
+
 class Router:
     def __init__(self, child, port, admin_key, log):
         self.process, self.port, self.admin_key, self.log = child, port, admin_key, log
 
-    def open(self, path, body=None, key=None):
+    def open(self, path, body=None, key=None, method=None):
         key = self.admin_key if key is None else key
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(
             f"http://127.0.0.1:{self.port}{path}",
             None if body is None else json.dumps(body).encode(),
             headers | ({"Authorization": f"Bearer {key}"} if key else {}),
+            method=method,
         )
         return urllib.request.urlopen(request, timeout=PATIENCE_SECONDS)
 
@@ -72,13 +78,24 @@ class Node(contextlib.ExitStack):
         (program, *args), env = self._launch(pod, root)
         assert program == "kvrouter"
         command = [sys.executable, "-c", _KVROUTER, self._account(pod, root), *args]
-        child = self.enter_context(process(command, root / "log", env=env, cwd=root))
-        router = Router(child, port, env["KVROUTER_ADMIN_KEY"], root / "log")
-        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-            path = pod["containers"][0][probe]["httpGet"]["path"]
-            wait_for_start(lambda path=path: router.text(path, key=""), [child], router.log)
         self._services["demo-kvrouter:8080"] = f"127.0.0.1:{port}"
-        return router
+
+        def start_container():
+            child = self.enter_context(process(command, root / "log", env=env, cwd=root))
+            router = Router(child, port, env["KVROUTER_ADMIN_KEY"], root / "log")
+            for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+                path = pod["containers"][0][probe]["httpGet"]["path"]
+                wait_for_start(lambda path=path: router.text(path, key=""), [child], router.log)
+            return router
+
+        self._start_container = start_container
+        return start_container()
+
+    def restart_container(self, router):
+        """As after a crash: the last Pod keeps its volumes."""
+        router.process.kill()
+        router.process.wait()
+        return self._start_container()
 
     def run_helm_test(self):
         pod = yaml.safe_load(self.namespace.helm("get", "hooks", "demo"))["spec"]
@@ -101,15 +118,12 @@ class Node(contextlib.ExitStack):
 
     def _launch(self, pod, root):
         (container,) = pod["containers"]
-        moves = self._services | dict(self._mounts(pod, root))
-
-        def local(text):
-            pattern = "|".join(map(re.escape, moves)) or "(?!)"
-            return re.sub(pattern, lambda found: moves[found[0]], text)
-
-        env = {name: local(value) for name, value in self._variables(container)}
+        moves = self._services | self._mounts(pod, root)
+        env = {name: _moved(value, moves) for name, value in self._variables(container)}
         words = [*container["command"], *container["args"]]
-        command = [re.sub(r"\$\((\w+)\)", lambda found: env[found[1]], local(w)) for w in words]
+        command = [
+            re.sub(r"\$\((\w+)\)", lambda found: env[found[1]], _moved(w, moves)) for w in words
+        ]
         return command, env | {
             "PATH": os.environ["PATH"],
             "HOME": str(root),
@@ -120,14 +134,20 @@ class Node(contextlib.ExitStack):
 
     def _mounts(self, pod, root):
         volumes = {volume["name"]: volume for volume in pod.get("volumes", ())}
-        for mount in pod["containers"][0].get("volumeMounts", ()):
+        mounts = pod["containers"][0].get("volumeMounts", ())
+        moves = {mount["mountPath"]: str(root / mount["name"]) for mount in mounts}
+        for mount in mounts:
             folder = root / mount["name"]
             folder.mkdir()
             if source := volumes[mount["name"]].get("configMap"):
                 files = self.namespace.call("GET", f"configmaps/{source['name']}")["data"]
                 for name, text in files.items():
-                    (folder / name).write_text(text)
-            yield mount["mountPath"], str(folder)
+                    (folder / name).write_text(_moved(text, moves))
+            if source := volumes[mount["name"]].get("secret"):
+                files = self.namespace.call("GET", f"secrets/{source['secretName']}")["data"]
+                for item in source["items"]:
+                    (folder / item["path"]).write_bytes(base64.b64decode(files[item["key"]]))
+        return moves
 
     def _variables(self, container):
         for variable in container["env"]:

@@ -51,6 +51,7 @@ FAULTS = {
     "KvrouterColdRequestsWait": ("kvrouter_cold_wait_seconds", 'model="m"', "45x40"),
     "KvrouterMemoryBudget": ("kvrouter_memory_used_bytes", "", "90x40"),
     "KvrouterRefusingRequests": ("kvrouter_refused_requests_total", "", "0+1x40"),
+    "KvrouterClientsGiveUp": ("kvrouter_abandoned_holds_total", "", "0+1x40"),
     "KvrouterSlowFirstToken": (FIRST_TOKEN, 'le="1"', "0+300x40"),
     "KvrouterProblem": ("kvrouter_router_problem", 'code="c"', "1x40"),
     "KvrouterWorkerProblem": ("kvrouter_worker_problem", 'worker="a",code="c"', "1x40"),

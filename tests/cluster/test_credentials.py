@@ -4,8 +4,8 @@ import base64
 
 import pytest
 
-from router.config.options import RouterOptions
 from router.membership.discovery import discoveries
+from router.options import RouterOptions
 from tests.support.cluster import following, until, write_kubeconfig
 
 pytestmark = pytest.mark.slow

@@ -90,7 +90,7 @@ def test_the_example_route_names_the_example_pool_which_alone_may_be_read(namesp
     (rule,) = yaml.safe_load((examples / "httproute.yaml").read_text())["spec"]["rules"]
     (backend,) = rule["backendRefs"]
     pool = namespace.get(f"{backend['kind']}.{backend['group']}", backend["name"])["spec"]
-    engines = yaml.safe_load((examples / "vllm.yaml").read_text())["spec"]["selector"]
+    engines = next(yaml.safe_load_all((examples / "vllm.yaml").read_text()))["spec"]["selector"]
     assert (pool["selector"], pool["targetPorts"]) == (engines, [{"number": 8000}])
 
     token = namespace.token("kvrouter")

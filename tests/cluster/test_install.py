@@ -12,6 +12,9 @@ pytestmark = pytest.mark.slow
 PODS = {"discovery": {"podSelector": "app=vllm"}}
 EVERYTHING = PODS | {
     "redis": {"bundled": {"enabled": True, "nodeSelector": {"pool": "cpu"}}},
+    "keys": {"api": "client"},
+    "commonLabels": {"team": "platform", "release": "other"},
+    "envFrom": [{"configMapRef": {"name": "more", "optional": True}}],
     "autoscaling": {"enabled": True},
     "ingress": {"enabled": True, "className": "c", "host": "llm.example", "tlsSecretName": "tls"},
     "networkPolicy": {
@@ -69,7 +72,7 @@ def test_every_option_installs_and_its_pods_meet_the_restricted_standard(cluster
         assert spec["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
         assert spec["enableServiceLinks"] is False
     monitor = namespace.get("servicemonitor", "demo-kvrouter")
-    service = namespace.get("service", "demo-kvrouter")
+    service = namespace.get("service", "demo-kvrouter-metrics")
     assert monitor["metadata"]["labels"]["release"] == "prometheus"
     assert (
         monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
@@ -103,6 +106,17 @@ def test_more_replicas_without_redis_leave_the_release_as_it_was(namespace):
     assert namespace.get("deployment", "demo-kvrouter")["spec"]["replicas"] == 1
 
 
+def test_upgrades_with_the_autoscaler_keep_the_running_replicas(namespace):
+    def upgrade(values):
+        namespace.install("demo", {"redis": {"url": "redis://r"}} | values)
+        return namespace.get("deployment", "demo-kvrouter")["spec"]["replicas"]
+
+    autoscaled = {"autoscaling": {"enabled": True}}
+    assert [upgrade({"replicaCount": 3}), upgrade(autoscaled)] == [3, 3]
+    namespace.kubectl("scale", "deployment/demo-kvrouter", "--replicas=5")
+    assert upgrade(autoscaled) == 5
+
+
 def test_the_strategy_can_change_on_upgrade(namespace):
     namespace.install("demo")
     namespace.install("demo", {"strategy": {"type": "Recreate"}})
@@ -115,7 +129,7 @@ def test_releases_share_a_namespace_and_each_service_selects_only_its_own_pods(n
         namespace.install(release, EVERYTHING)
     labels = [pod["metadata"]["labels"] for name in releases for pod in pods_of(namespace, name)]
     services = namespace.call("GET", "services")["items"]
-    assert len(services) == 2 * len(releases)
+    assert len(services) == 3 * len(releases)
     for service in services:
         assert sum(service["spec"]["selector"].items() <= own.items() for own in labels) == 1
 
@@ -152,7 +166,19 @@ def test_the_example_is_accepted_and_its_engines_match_the_routers_selector(name
     assert "WARNING" not in notes
 
 
+def test_an_ingress_is_refused_if_the_tenants_secret_holds_no_key(namespace):
+    values = {"ingress": {"enabled": True}, "tenants": {"existingSecret": "teams"}}
+    file = {"tenants.yaml": "tenants: [{name: a}]"}
+    namespace.call("POST", "secrets", {"metadata": {"name": "teams"}, "stringData": file})
+    with pytest.raises(Refused, match="no client key"):
+        namespace.install("demo", values)
+    file = {"tenants.yaml": "tenants: [{name: a, keys: [k]}]"}
+    namespace.call("PATCH", "secrets/teams", {"stringData": file})
+    namespace.install("demo", values)
+    assert namespace.get("ingress", "demo-kvrouter")
+
+
 def test_the_notes_warn_of_what_is_missing(namespace):
-    notes = namespace.install("demo", {"ingress": {"enabled": True}})
-    for warning in ("has no workers", "No kvrouter image is published", "asks clients for no key"):
+    notes = namespace.install("demo")
+    for warning in ("has no workers", "No kvrouter image is published"):
         assert warning in notes

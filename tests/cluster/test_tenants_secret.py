@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from api.config.settings import Settings
-from api.config.tenants_file import TenantsSource
-from router.tenants.spec import TenantSpec
+from api.server.settings import Settings
+from api.server.tenants_file import TenantsSource
+from router.requests.tenants.spec import TenantSpec
 from tests.support.cluster import CHART, Refused, only, render
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,9 @@ import urllib.error
 import pytest
 
 from tests.cluster.engine import Engine
+from tests.cluster.node import Router
 from tests.support.cluster import PATIENCE_SECONDS, wait_for
+from tests.support.router import free_port
 
 pytestmark = pytest.mark.slow
 PODS = {"discovery": {"podSelector": "app=vllm"}}
@@ -140,6 +142,37 @@ def test_an_upgrade_brings_new_settings_and_keys_and_keeps_the_admin_key(node):
     for refused in (lambda: answerers(new, key=""), lambda: new.text("/v1/workers", key="client")):
         with pytest.raises(urllib.error.HTTPError, match=r"40[13]"):
             refused()
+
+
+def test_drains_and_registrations_outlive_the_routers_container(node, add_engine):
+    add_engine("a")
+    router = node.start_router(PODS)
+    expect(router, a="ready")
+    router.open("/v1/workers/a", {"draining": True}, method="PUT").close()
+    router.json("/v1/workers", {"id": "registered", "model": "other"})
+    expect(node.restart_container(router), a="draining", registered="ready")
+
+
+def test_the_metrics_port_has_tenants_series_and_nothing_else(node, add_engine):
+    add_engine("a")
+    port, tenants = free_port(), {"list": [{"name": "search", "keys": ["k"], "isolated": False}]}
+    router = node.start_router(PODS | {"monitoring": {"port": port}, "tenants": tenants})
+    assert answerers(router, key="k") == {"a"}
+    prometheus = Router(router.process, port, "", router.log)
+    assert 'tenant="search"' in prometheus.text("/metrics")
+    assert 'tenant="search"' not in router.text("/metrics", key="")
+    with pytest.raises(urllib.error.HTTPError, match="404"):
+        prometheus.text("/v1/models")
+
+
+def test_the_helm_test_fails_a_published_router_that_takes_no_client_key(namespace, node):
+    keys = {"admin-key": "k", "api-key": ""}
+    namespace.call("POST", "secrets", {"metadata": {"name": "own"}, "stringData": keys})
+    ingress = {"ingress": {"enabled": True}}
+    node.start_router(ingress | {"keys": {"existingSecret": "own"}})
+    assert "asks clients for no key" in node.run_helm_test().stderr
+    node.start_router(ingress | {"keys": {"api": "client"}})
+    assert node.run_helm_test().returncode == 0
 
 
 def test_replicas_meet_through_the_bundled_redis(node, add_engine):

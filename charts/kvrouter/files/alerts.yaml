@@ -99,6 +99,14 @@ groups:
           summary: Requests are refused with 429.
           description: The workers are backed up. Add workers.
 
+      - alert: KvrouterClientsGiveUp
+        expr: sum by (namespace, job) (rate(kvrouter_abandoned_holds_total{SCOPE}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Clients leave while their requests wait in the router.
+          description: Add workers, or raise the timeouts of the clients and of any proxy in front.
+
       - alert: KvrouterSlowFirstToken
         expr: >-
           histogram_quantile(0.95, sum by (namespace, job, le)

@@ -1,10 +1,11 @@
-"""Run by `helm test`: the router is ready, takes the admin key, and has a worker to route to."""
+"""Run by `helm test`: the router is ready, asks for its keys, and has a worker to route to."""
 
 import json
 import os
 import ssl
 import sys
 import time
+import urllib.error
 import urllib.request
 
 tls = None
@@ -15,19 +16,27 @@ if certificate := os.environ.get("ROUTER_CERTIFICATE"):
     tls.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN
 
 
-def get(path: str) -> bytes:
-    url = os.environ["ROUTER_URL"] + path
-    headers = {"Authorization": "Bearer " + os.environ["ADMIN_KEY"].strip()}
+def call(path: str, headers: dict[str, str]) -> tuple[int, bytes]:
+    request = urllib.request.Request(os.environ["ROUTER_URL"] + path, None, headers)
     try:
-        with urllib.request.urlopen(
-            urllib.request.Request(url, None, headers), timeout=10, context=tls
-        ) as reply:
-            return bytes(reply.read())
+        with urllib.request.urlopen(request, timeout=10, context=tls) as reply:
+            return reply.status, reply.read()
+    except urllib.error.HTTPError as refusal:
+        return refusal.code, refusal.read()
     except OSError as error:
-        sys.exit(f"{url} failed: {error}")
+        sys.exit(f"{request.full_url} failed: {error}")
+
+
+def get(path: str) -> bytes:
+    status, body = call(path, {"Authorization": "Bearer " + os.environ["ADMIN_KEY"].strip()})
+    if status != 200:
+        sys.exit(f"{path} answered {status}: {body.decode(errors='replace')}")
+    return body
 
 
 get("/readyz")
+if os.environ.get("EXPECT_CLIENT_KEY") and call("/v1/models", {})[0] != 401:
+    sys.exit("The router is open to others, and asks clients for no key. Check your Secrets' keys.")
 for _ in range(30):  # an engine that has only just turned Ready is still being probed
     workers = json.loads(get("/v1/workers"))["workers"]
     if not any(worker["state"] in ("starting", "warming") for worker in workers):

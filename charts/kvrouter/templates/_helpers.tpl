@@ -15,19 +15,23 @@ kvrouter-{{ $release | replace "." "-" | trunc 30 | trimAll "-" }}-{{ $release |
 {{- end -}}
 {{- end }}
 
-{{/* Both take (list $ COMPONENT). */}}
+{{/* Takes (list $ COMPONENT). */}}
 {{- define "kvrouter.selector" -}}
 app.kubernetes.io/name: kvrouter
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
-app.kubernetes.io/component: {{ last . }}
+app.kubernetes.io/component: {{ index . 1 }}
 {{- end }}
 
+{{/* Takes (list $ COMPONENT), and then any labels of that one object, which win over commonLabels. */}}
 {{- define "kvrouter.labels" -}}
 {{- $root := first . -}}
 {{ include "kvrouter.selector" . }}
 app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ $root.Release.Service }}
 helm.sh/chart: {{ printf "%s-%s" $root.Chart.Name $root.Chart.Version | replace "+" "_" }}
+{{- with merge (dict) (slice . 2 | first | default dict) ($root.Values.commonLabels | default dict) }}
+{{ toYaml . }}
+{{- end }}
 {{- end }}
 
 {{- define "kvrouter.metadata" -}}
@@ -38,7 +42,11 @@ labels:
 {{- end }}
 
 {{- define "kvrouter.image" -}}
+{{- with .Values.image.digest -}}
+{{ $.Values.image.repository }}@{{ . }}
+{{- else -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion | toYaml | trimAll "\"" }}
+{{- end -}}
 {{- end }}
 
 {{- define "kvrouter.serviceAccount" -}}
@@ -55,6 +63,16 @@ labels:
 
 {{- define "kvrouter.hasRedis" -}}
 {{ if or .Values.redis.url .Values.redis.existingSecret .Values.redis.bundled.enabled }}true{{ end }}
+{{- end }}
+
+{{/* The emptyDir that outlives the router's container, unless its state is kept elsewhere. */}}
+{{- define "kvrouter.stateDir" -}}
+{{ if not (or (include "kvrouter.hasRedis" .) .Values.config.state_dir) }}/var/lib/kvrouter-state{{ end }}
+{{- end }}
+
+{{/* Empty if that port is closed. */}}
+{{- define "kvrouter.metricsPort" -}}
+{{ with .Values.monitoring.port }}{{ int . }}{{ else }}{{ if .Values.monitoring.serviceMonitor.enabled }}9090{{ end }}{{ end }}
 {{- end }}
 
 {{/* `picker`, as YAML. The defaults are repeated, as `--reuse-values` keeps an older chart's. */}}
@@ -86,7 +104,7 @@ labels:
 {{- define "kvrouter.config" -}}
 {{- $discovery := .Values.discovery -}}
 {{- $config := dict "drain_seconds" .Values.shutdown.drainSeconds -}}
-{{- $wanted := dict "workers" .Values.workers "discover_dns" $discovery.dns "discover_pool" (include "kvrouter.pool" .) -}}
+{{- $wanted := dict "workers" .Values.workers "discover_dns" $discovery.dns "discover_pool" (include "kvrouter.pool" .) "state_dir" (include "kvrouter.stateDir" .) -}}
 {{- if include "kvrouter.watchesPods" . -}}
   {{- $_ := set $wanted "discover_namespace" (include "kvrouter.workersNamespace" .) -}}
 {{- end -}}

@@ -4,6 +4,10 @@
 {{- $tenantsSecret := (.Values.tenants).existingSecret | default (ternary "" $name (empty (.Values.tenants).list)) -}}
 {{- $tlsSecret := (.Values.tls).existingSecret -}}
 {{- $scheme := include "kvrouter.scheme" . | upper -}}
+{{- $metricsPort := include "kvrouter.metricsPort" . -}}
+{{- $stateDir := include "kvrouter.stateDir" . -}}
+{{- /* A router that needs a client key does not start from a Secret of yours that lacks it. */ -}}
+{{- $needsApiKey := and (include "kvrouter.needsClientKey" .) (not (include "kvrouter.hasTenantKeys" .)) -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -11,6 +15,11 @@ metadata:
 spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicaCount | int }}
+  {{- else }}
+  {{- /* An upgrade that took this field away would drop a running release to one replica. */}}
+  {{- with lookup "apps/v1" "Deployment" .Release.Namespace $name }}
+  replicas: {{ int .spec.replicas }}
+  {{- end }}
   {{- end }}
   strategy:
     {{- eq .Values.strategy.type "Recreate" | ternary (pick .Values.strategy "type") .Values.strategy | toYaml | nindent 4 }}
@@ -20,10 +29,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "kvrouter.labels" (list . "router") | nindent 8 }}
-        {{- with .Values.podLabels }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+        {{- include "kvrouter.labels" (list . "router" .Values.podLabels) | nindent 8 }}
       annotations:
         checksum/config: {{ include "kvrouter.config" . | sha256sum | quote }}
         {{- /* Of the given keys alone: a generated one differs each time it is rendered. */}}
@@ -49,6 +55,9 @@ spec:
             - --config=/etc/kvrouter/config.yaml
             - {{ print "--host=" .Values.listen.host | quote }}
             - --port={{ .Values.listen.port | int }}
+            {{- with $metricsPort }}
+            - --metrics-port={{ . }}
+            {{- end }}
             {{- if $tlsSecret }}
             - --tls-cert=/etc/kvrouter-tls/tls.crt
             - --tls-key=/etc/kvrouter-tls/tls.key
@@ -69,7 +78,7 @@ spec:
                 secretKeyRef:
                   name: {{ include "kvrouter.keysSecret" $ | quote }}
                   key: {{ $key }}
-                  optional: {{ ne $key "admin-key" }}
+                  optional: {{ not (or (eq $key "admin-key") (and (eq $key "api-key") $needsApiKey)) }}
             {{- end }}
             {{- if include "kvrouter.hasRedis" . }}
             - name: KVROUTER_REDIS_URL
@@ -81,8 +90,15 @@ spec:
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
+          {{- with .Values.envFrom }}
+          envFrom:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
           ports:
             - {name: http, containerPort: {{ .Values.listen.port | int }}}
+            {{- with $metricsPort }}
+            - {name: metrics, containerPort: {{ . }}}
+            {{- end }}
             {{- if $picker.enabled }}
             - {name: picker, containerPort: {{ int $picker.port }}}
             - {name: picker-health, containerPort: {{ int $picker.healthPort }}}
@@ -97,7 +113,7 @@ spec:
             periodSeconds: 3
             timeoutSeconds: 3
             failureThreshold: 3
-          # Patient, because a restart ends every stream and empties the index.
+          # Patient, because a restart ends every stream.
           livenessProbe:
             httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 10
@@ -122,11 +138,17 @@ spec:
             {{- if $tlsSecret }}
             - {name: tls, mountPath: /etc/kvrouter-tls, readOnly: true}
             {{- end }}
+            {{- with $stateDir }}
+            - {name: router-state, mountPath: {{ . }}}
+            {{- end }}
             - {name: tokenizers, mountPath: /var/cache/kvrouter}
             - {name: tmp, mountPath: /tmp}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
+        {{- with .Values.extraContainers }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       volumes:
         - name: config
           configMap: {name: {{ $name | quote }}}
@@ -139,6 +161,10 @@ spec:
         {{- if $tlsSecret }}
         - name: tls
           secret: {secretName: {{ $tlsSecret | quote }}}
+        {{- end }}
+        {{- if $stateDir }}
+        - name: router-state
+          emptyDir: {}
         {{- end }}
         - name: tokenizers
           emptyDir: {sizeLimit: {{ .Values.tokenizerCache.sizeLimit | quote }}}
@@ -160,7 +186,7 @@ spec:
                   matchLabels:
                     {{- include "kvrouter.selector" (list . "router") | nindent 20 }}
         {{- end }}
-      {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "topologySpreadConstraints" "priorityClassName" }}
+      {{- range $field := list "initContainers" "imagePullSecrets" "nodeSelector" "tolerations" "topologySpreadConstraints" "priorityClassName" }}
       {{- with get $.Values $field }}
       {{- dict $field . | toYaml | nindent 6 }}
       {{- end }}

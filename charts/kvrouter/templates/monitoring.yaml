@@ -1,26 +1,41 @@
 {{- $name := include "kvrouter.fullname" . }}
 {{- $monitoring := .Values.monitoring }}
+{{- with include "kvrouter.metricsPort" . }}
+---
+# Its series name tenants and take no key, so it stays inside the cluster whatever `service.type` is.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}-metrics
+  namespace: {{ $.Release.Namespace | quote }}
+  labels:
+    {{- include "kvrouter.labels" (list $ "metrics") | nindent 4 }}
+spec:
+  type: ClusterIP
+  selector:
+    {{- include "kvrouter.selector" (list $ "router") | nindent 4 }}
+  ports:
+    - {name: metrics, port: {{ . }}, targetPort: metrics}
+{{- end }}
 {{- if $monitoring.serviceMonitor.enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
-  {{- include "kvrouter.metadata" . | nindent 2 }}
-    {{- with $monitoring.serviceMonitor.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+  name: {{ $name | quote }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "kvrouter.labels" (list . "router" $monitoring.serviceMonitor.labels) | nindent 4 }}
 spec:
   selector:
     matchLabels:
-      {{- include "kvrouter.selector" (list . "router") | nindent 6 }}
+      {{- include "kvrouter.selector" (list . "metrics") | nindent 6 }}
   endpoints:
-    - port: http
+    - port: metrics
+      # The rules and the dashboard look for this job, which would otherwise be the Service's name.
+      relabelings: [{action: replace, targetLabel: job, replacement: {{ $name | quote }}}]
       path: /metrics
       interval: {{ $monitoring.serviceMonitor.interval }}
-      {{- if (.Values.tls).existingSecret }}
-      scheme: https
-      tlsConfig: {{ $monitoring.serviceMonitor.tlsConfig | default (dict "insecureSkipVerify" true) | toJson }}
-      {{- end }}
 {{- end }}
 {{- if $monitoring.rules.enabled }}
 {{- $scope := printf "namespace=%q, job=%q" .Release.Namespace $name }}
@@ -28,10 +43,10 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  {{- include "kvrouter.metadata" . | nindent 2 }}
-    {{- with $monitoring.rules.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+  name: {{ $name | quote }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "kvrouter.labels" (list . "router" $monitoring.rules.labels) | nindent 4 }}
 spec:
   {{- .Files.Get "files/alerts.yaml" | replace "SCOPE" $scope | replace "FIRST_TOKEN_SECONDS" (toString $monitoring.rules.firstTokenSeconds) | fromYaml | toYaml | nindent 2 }}
 {{- end }}
@@ -52,10 +67,7 @@ metadata:
   name: {{ $name }}-dashboard
   namespace: {{ .Release.Namespace | quote }}
   labels:
-    {{- include "kvrouter.labels" (list . "router") | nindent 4 }}
-    {{- with $monitoring.dashboard.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+    {{- include "kvrouter.labels" (list . "router" $monitoring.dashboard.labels) | nindent 4 }}
 data:
   {{- /* Grafana's sidecar writes every ConfigMap's files into one folder. */}}
   {{ $name }}.{{ .Release.Namespace }}.json: {{ toJson $dashboard | quote }}

@@ -24,6 +24,14 @@ spec:
             matchLabels:
               {{- include "kvrouter.selector" (list $ "test") | nindent 14 }}
       {{- end }}
+    {{- with include "kvrouter.metricsPort" . }}
+    - ports:
+        - port: {{ . }}
+      {{- with $.Values.networkPolicy.metricsFrom | default $.Values.networkPolicy.from }}
+      from:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    {{- end }}
 {{- if .Values.redis.bundled.enabled }}
 ---
 apiVersion: networking.k8s.io/v1

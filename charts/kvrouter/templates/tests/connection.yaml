@@ -28,6 +28,8 @@ spec:
           value: {{ include "kvrouter.scheme" . }}://{{ include "kvrouter.fullname" . }}:{{ .Values.service.port | int }}
         - name: EXPECT_WORKERS
           value: {{ include "kvrouter.hasWorkers" . | quote }}
+        - name: EXPECT_CLIENT_KEY
+          value: {{ include "kvrouter.needsClientKey" . | quote }}
         - name: ADMIN_KEY
           valueFrom:
             secretKeyRef: {name: {{ include "kvrouter.keysSecret" . | quote }}, key: admin-key}

@@ -9,6 +9,8 @@ static_resources:
               typed_config:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: gateway
+                # The default would give 504 to a request that is held or silent for 5 minutes.
+                stream_idle_timeout: 0s
                 route_config:
                   virtual_hosts:
                     - name: all

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from api.config.settings import load_settings
+from api.server.settings import load_settings
 from tests.support.engines import words
 from tests.support.router import run_command
 from tests.support.tools import ROOT, need

@@ -52,15 +52,18 @@ class KnownMedia(NamedTuple):
     tenant: str
     setting: int
 
-    def key(self, kind: str, digest: int) -> Hashable:
-        return self.tenant, self.setting, kind, digest
+    def key(self, kind: str, *digests: int) -> Hashable:
+        return self.tenant, self.setting, kind, *digests
+
+    def image_key(self, part: MediaPart) -> Hashable:
+        return self.key("image", part.digest, part.number)
 
     def image(self, part: MediaPart) -> WorkerTokens | None:
-        image: WorkerTokens | None = self.cache.get(self.key("image", part.digest))
+        image: WorkerTokens | None = self.cache.get(self.image_key(part))
         return image
 
     def note_image(self, part: MediaPart, image: WorkerTokens) -> None:
-        self.cache.put(self.key("image", part.digest), image, _size_of(image))
+        self.cache.put(self.image_key(part), image, _size_of(image))
 
     def passage(self, first: MediaMessage) -> Passage | None:
         passage: Passage | None = self.cache.get(self.key("passage", first.outline))
@@ -74,7 +77,7 @@ class KnownMedia(NamedTuple):
         for message in messages:
             self.cache.discard(self.key("passage", message.outline))
             for part in message.parts:
-                self.cache.discard(self.key("image", part.digest))
+                self.cache.discard(self.image_key(part))
 
     def may_fetch(self, part: MediaPart, chat_length: int) -> bool:
         """Whether a URL has been served before, so that it cannot be for a single use.

@@ -33,6 +33,8 @@ class MediaPart(NamedTuple):
     is_remote: bool
     """Whether a worker must fetch it."""
     size_bytes: int
+    number: int = 0
+    """How many of its kind come before it, if the prompt may show that."""
 
 
 class MediaMessage(NamedTuple):

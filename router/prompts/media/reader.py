@@ -7,14 +7,17 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from indexer.kernel import TOKEN_BYTES, xxh3
+from router.engines.rendering.common import given
 from router.engines.text import Json, PromptText, as_bytes
 from router.engines.tokenize_routes import WorkerTokens
 from router.fleet.load.encoder_cache import EncoderInput
 from router.prompts.media.memory import KnownMedia, MediaCache, Passage
+from router.prompts.media.numbering import TRIAL_CHAT, numbered, shows_numbers
 from router.prompts.media.parts import (
     MediaMessage,
     MediaPart,
@@ -29,6 +32,7 @@ from router.tasks import Tasks
 
 Render = Callable[[PromptText, float], Awaitable[WorkerTokens | None]]
 """Asks a worker's render route, for at most so many seconds."""
+_T = TypeVar("_T")
 _SETTING_FIELDS = (
     "mm_processor_kwargs",
     "media_io_kwargs",
@@ -48,6 +52,10 @@ class MediaChat:
         self.known = known
         self.text = text
         self.messages = media_messages(text.body, text.api)
+        self.parts = _parts_of(self.messages)
+
+    def number_media(self, *, images: bool) -> None:
+        self.messages = numbered(self.messages, images=images)
         self.parts = _parts_of(self.messages)
 
     def as_words(self) -> PromptText:
@@ -102,7 +110,7 @@ class MediaReader:
     def __init__(self, cache_bytes: int) -> None:
         self._cache = MediaCache(cache_bytes)
         self._tasks = Tasks()
-        self._renders: dict[Hashable, asyncio.Task[Passage | None]] = {}
+        self._renders: dict[Hashable, asyncio.Task[Any]] = {}
         self._rendering_bytes = 0
         self.counts: Counter[str] = Counter()
         """Requests' media, by how they were identified."""
@@ -119,18 +127,22 @@ class MediaReader:
         self, chat: MediaChat, words: bytes, render: Render, seconds: float
     ) -> MediaTokens:
         """`words` are the tokens of `chat.as_words()`."""
+        now = asyncio.get_running_loop().time
+        deadline = now() + seconds
+        numbers_images = await self._numbers_images(chat, render, seconds)
+        chat.number_media(images=numbers_images is not False)
         known, messages = chat.known, chat.identifiable()
-        deadline = asyncio.get_running_loop().time() + seconds
         plan, rendered = _plan(known, messages, words), 0
         if others := set(filter(None, map(self._renders.get, _keys(known, plan.to_render)))):
-            _, late = await asyncio.wait(others, timeout=seconds)
+            _, late = await asyncio.wait(others, timeout=deadline - now())
             plan, others = _plan(known, messages, words), late
-        if plan.to_render and not others:
-            new = len(set(_keys(known, plan.to_render)))
-            task = self._start_render(chat, plan.to_render, words, render, seconds)
-            await asyncio.wait([task], timeout=deadline - asyncio.get_running_loop().time())
+        if plan.to_render and not others and numbers_images is not None:
+            new = _keys(known, plan.to_render)
+            work = partial(_render_passage, chat, plan.to_render, words, render)
+            task = self._start_render(chat, new, work, seconds)
+            await asyncio.wait([task], timeout=deadline - now())
             if task.done() and not task.cancelled() and (passage := task.result()):
-                plan, rendered = _plan(known, messages, words, passage), new
+                plan, rendered = _plan(known, messages, words, passage), len(set(new))
         identified, fetchable = len(_parts_of(messages[: plan.done])), len(_parts_of(messages))
         self.counts.update(
             rendered=rendered,
@@ -140,22 +152,36 @@ class MediaReader:
         )
         return _tokens_of(chat, spliced(words, plan.splices), identified, identified < fetchable)
 
+    async def _numbers_images(self, chat: MediaChat, render: Render, seconds: float) -> bool | None:
+        """None while a worker is still being tried. If that fails, True is the safe answer."""
+        key = chat.known.key("numbering")
+        is_numbered: bool | None = chat.known.cache.get(key)
+        if is_numbered is not None:
+            return is_numbered
+        if sum(part.is_image for part in _parts_of(chat.identifiable())) < 2:
+            return False
+        trial = self._renders.get(key) or self._start_render(
+            chat, [key], partial(_try_numbering, chat, render), seconds
+        )
+        await asyncio.wait([trial], timeout=seconds)
+        return trial.result() if trial.done() and not trial.cancelled() else None
+
     def _start_render(
         self,
         chat: MediaChat,
-        messages: Sequence[MediaMessage],
-        words: bytes,
-        render: Render,
+        keys: Sequence[Hashable],
+        work: Callable[[float], Awaitable[_T]],
         seconds: float,
-    ) -> asyncio.Task[Passage | None]:
-        keys, size = _keys(chat.known, messages), chat.text.size_bytes
+    ) -> asyncio.Task[_T]:
+        """`keys` name what it will find out, so that other requests wait for it."""
+        size = chat.text.size_bytes
         self._rendering_bytes += size
         if self._rendering_bytes <= _MAX_RENDERING_BYTES:
             seconds = max(seconds, _RENDER_SECONDS)
 
-        async def run() -> Passage | None:
+        async def run() -> _T:
             try:
-                return await _render_passage(chat, messages, words, render, seconds)
+                return await work(seconds)
             finally:
                 self._rendering_bytes -= size
                 for key in keys:
@@ -171,7 +197,7 @@ def _parts_of(messages: Sequence[MediaMessage]) -> list[MediaPart]:
 
 
 def _keys(known: KnownMedia, messages: Sequence[MediaMessage]) -> list[Hashable]:
-    return [known.key("image", p.digest) for p in _parts_of(messages) if not known.image(p)]
+    return [known.image_key(part) for part in _parts_of(messages) if not known.image(part)]
 
 
 def _plan(
@@ -198,7 +224,20 @@ def _plan(
         return _SplicePlan(splices, len(messages), ())
     # Passages are kept by their first outline, so two that begin alike must become one.
     first = min(min(index, passage_starts.get(outlines[index], index)) for index in unknown)
-    return _SplicePlan(splices, unknown[0], messages[first : unknown[-1] + 1])
+    to_render = messages[first : unknown[-1] + 1]
+    if any(part.number for part in _parts_of(to_render)):
+        # A worker gives a medium the right number only if it sees those before it.
+        to_render = messages[: unknown[-1] + 1]
+    return _SplicePlan(splices, unknown[0], to_render)
+
+
+async def _try_numbering(chat: MediaChat, render: Render, seconds: float) -> bool:
+    body = given(chat.text.body, *_SETTING_FIELDS) | TRIAL_CHAT
+    trial = await render(PromptText(body, 0, is_traffic=False, tenant=chat.text.tenant), seconds)
+    if trial is None:
+        return True
+    chat.known.cache.put(chat.known.key("numbering"), is_numbered := shows_numbers(trial))
+    return is_numbered
 
 
 async def _render_passage(
@@ -208,9 +247,10 @@ async def _render_passage(
     known, parts = chat.known, _parts_of(messages)
     # Only among images alone is the order of the parts sure to be that of their tokens.
     are_images = all(part.is_image for part in parts)
-    images = {part.digest: image for part in parts if (image := known.image(part))}
-    firsts = {part.digest: part for part in reversed(parts) if part.digest not in images}
-    blank = [part for part in parts if are_images and firsts.get(part.digest) is not part]
+    key_of = known.image_key
+    images = {key_of(part): image for part in parts if (image := known.image(part))}
+    firsts = {key_of(part): part for part in reversed(parts) if key_of(part) not in images}
+    blank = [part for part in parts if are_images and firsts.get(key_of(part)) is not part]
     real = await render(chat.for_render(parts, blank), seconds)
     if real is None:
         return None
@@ -219,7 +259,7 @@ async def _render_passage(
         swaps = []
         for part, item in zip(parts, real.media, strict=True):
             shown = own_tokens(real, item)
-            image = images.setdefault(part.digest, shown)
+            image = images.setdefault(key_of(part), shown)
             swaps.append((item.offset * TOKEN_BYTES, Splice(shown.tokens, image)))
             known.note_image(part, image)
         real = spliced(real.tokens, swaps)

@@ -14,12 +14,15 @@ from router.engines.rendering.common import TemplateTraits
 from router.engines.tokenize_routes import WorkerTokens
 from router.engines.vllm.profile import VLLM
 from router.prompts.media.memory import MediaCache
+from router.prompts.media.parts import blank_image
 from router.prompts.media.splices import splice_between, spliced
 from tests.support.engines import answer, words
 from tests.support.router import eventually
 
 PATHS = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
 BLOCK = 16
+BLANK = blank_image("chat")["image_url"]["url"]
+TRIAL = {BLANK: 2}
 
 
 class Vision:
@@ -30,6 +33,7 @@ class Vision:
         self.rendered, self.gate = Counter(), asyncio.Event()
         self.gate.set()
         self.puts_images_first, self.id_of = False, lambda digest: digest
+        self.numbers = None
         for path in PATHS.values():
             worker.routes |= {path: self.serve, f"{path}/render": self.render}
 
@@ -48,12 +52,14 @@ class Vision:
                 if "text" in part:
                     tokens += part["text"].encode()
                     continue
-                url = part["image_url"]
+                url = part.get("image_url") or part["audio_url"]
                 url = url if isinstance(url, str) else url["url"]
                 digest = hashlib.sha256(self.contents.get(url, url.split("?")[0]).encode())
-                size = 200 + digest.digest()[0]
-                media.append((url, self.id_of(digest.hexdigest()), len(tokens) + 1, size))
-                tokens += [300, *[301] * size, 302]
+                own, number = [301] * (200 + digest.digest()[0]), [400 + len(media)]
+                tokens += number * (self.numbers == "before")  # as with Qwen's `add_vision_id`
+                own = number * (self.numbers == "inside") + own  # as in MiniCPM-V
+                media.append((url, self.id_of(digest.hexdigest()), len(tokens) + 1, len(own)))
+                tokens += [300, *own, 302]
         return [*tokens, *b"<assistant>"], media
 
     async def render(self, request):
@@ -152,7 +158,7 @@ async def test_ten_turns_are_exact_and_render_each_image_once(start_fleet, api, 
     assert [reply.overlap for reply in replies] == [reply.json["cached"] for reply in replies]
     assert replies[-1].overlap > 1500
     assert len({reply.worker for reply in replies}) == 1
-    assert rendered(engines) == dict.fromkeys(map(url_of, ["A", "B", 1, 4, 7]), 1)
+    assert rendered(engines) == dict.fromkeys(map(url_of, ["A", "B", 1, 4, 7]), 1) | TRIAL
     assert await router.metric("media_total", outcome="rendered") == 5
 
 
@@ -165,7 +171,7 @@ async def test_screenshots_in_tool_results_are_rendered_once(start_fleet):
         messages += [{"role": "assistant", "content": "go"}, {"role": "user", "content": [result]}]
         reply = await send(router, engines, "messages", messages)
         assert reply.overlap == reply.json["cached"] >= 200 * turn
-    assert rendered(engines) == dict.fromkeys(map(inline, range(4)), 1)
+    assert rendered(engines) == dict.fromkeys(map(inline, range(4)), 1) | TRIAL
 
 
 @pytest.mark.parametrize("api", PATHS)
@@ -183,10 +189,18 @@ async def test_a_known_image_in_a_new_place_is_not_rendered_again(start_fleet, a
     assert rendered(engines)[inline("A")] == rendered(engines)[inline("B")] == 1
 
 
-@pytest.mark.parametrize("puts_images_first", [False, True])
-async def test_chats_that_repeat_and_drop_images_stay_exact(start_fleet, puts_images_first):
+async def assert_exact(router, engine, messages):
+    length = (await send(router, [engine], "chat", messages)).json["usage"]["prompt_tokens"]
+    found = await router.ok("POST", "/v1/overlap", body_of("chat", messages))
+    assert (found["prompt_tokens"], found.get("exact", True)) == (length, True)
+    assert found["workers"][engine.worker.id]["tokens"] == (length - 1) // BLOCK * BLOCK
+
+
+@pytest.mark.parametrize("numbers", [None, "before", "inside"])
+@pytest.mark.parametrize("images_first", [False, True])
+async def test_chats_that_repeat_and_drop_images_stay_exact(start_fleet, images_first, numbers):
     router, (engine,) = await start_fleet()
-    engine.puts_images_first, rng = puts_images_first, random.Random(0)
+    engine.puts_images_first, engine.numbers, rng = images_first, numbers, random.Random(0)
 
     def turn():
         pieces = [*map(inline, rng.choices("ABC", k=rng.randint(0, 2))), f"ask {rng.random()}"]
@@ -196,11 +210,34 @@ async def test_chats_that_repeat_and_drop_images_stay_exact(start_fleet, puts_im
     for _ in range(60):
         messages = rng.choice(chats)
         messages[:] = messages[2 * (rng.random() < 0.3) :] + turn()
-        length = (await send(router, [engine], "chat", messages)).json["usage"]["prompt_tokens"]
-        found = await router.ok("POST", "/v1/overlap", body_of("chat", messages))
-        assert (found["prompt_tokens"], found.get("exact", True)) == (length, True)
-        assert found["workers"][engine.worker.id]["tokens"] == (length - 1) // BLOCK * BLOCK
-    assert [engine.rendered[inline(name)] for name in "ABC"] == [1, 1, 1]
+        await assert_exact(router, engine, messages)
+    assert numbers or [engine.rendered[inline(name)] for name in "ABC"] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("refuses_trial", [False, True])
+@pytest.mark.parametrize("numbers", ["before", "inside"])
+async def test_numbered_images_are_exact_and_rendered_once(start_fleet, numbers, refuses_trial):
+    router, (engine,) = await start_fleet()
+    engine.numbers, messages = numbers, []
+
+    async def render(request):
+        is_refused = refuses_trial and b"word word" in await request.read()
+        return await (answer(status=400) if is_refused else engine.render)(request)
+
+    engine.worker.routes[f"{PATHS['chat']}/render"] = render
+    for name in "ABCD":
+        messages += reply_and("chat", inline(name), words(9))
+        await assert_exact(router, engine, messages)
+    assert [engine.rendered[inline(name)] for name in "ABCD"] == [1, 1, 1, 1]
+
+
+async def test_numbered_sounds_are_exact(start_fleet):
+    router, (engine,) = await start_fleet()
+    engine.numbers, messages = "before", []
+    for name in "ABC":
+        sound = {"type": "audio_url", "audio_url": {"url": f"data:audio/wav;base64,{name}"}}
+        messages += [{"role": "user", "content": [sound]}, *reply_and("chat", words(9))]
+        await assert_exact(router, engine, messages)
 
 
 async def test_a_named_prefixs_url_is_identified_at_once(start_fleet):
@@ -264,13 +301,14 @@ async def test_tenants_share_nothing_that_is_known_of_an_image(start_fleet):
     for name in "aab":
         messages = [user("chat", name, inline("A")), *reply_and("chat", remote("B"))]
         await send(router, engines, "chat", messages, key=name * 16)
-    assert rendered(engines) == {inline("A"): 2, remote("B"): 1}
+    assert rendered(engines) == {inline("A"): 2, remote("B"): 1} | TRIAL
 
 
-async def test_a_burst_and_a_slow_render_cost_one_render(start_fleet):
+@pytest.mark.parametrize(("names", "trial"), [("A", {}), ("AB", TRIAL)])
+async def test_a_burst_and_a_slow_render_cost_one_render(start_fleet, names, trial):
     router, (engine,) = await start_fleet(tokenize_seconds=0.5)
     engine.gate.clear()
-    question = body_of("chat", [user("chat", inline("A"), words(9))])
+    question = body_of("chat", [user("chat", *map(inline, names), words(9))])
     early = await asyncio.gather(*(router.ok("POST", "/v1/overlap", question) for _ in range(5)))
     assert {found["exact"] for found in early} == {False}
     engine.gate.set()
@@ -279,7 +317,7 @@ async def test_a_burst_and_a_slow_render_cost_one_render(start_fleet):
         return (await router.ok("POST", "/v1/overlap", question)).get("exact", True)
 
     await eventually(is_exact)
-    assert engine.rendered == {inline("A"): 1}
+    assert engine.rendered == dict.fromkeys(map(inline, names), 1) | trial
 
 
 async def test_an_image_that_vllm_does_not_implement_leaves_other_images_exact(start_fleet):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.image.containers import ContainerSpec, running_container
 from tests.support.cluster import only, render
-from tests.support.engines import COMPLETIONS, open_stream, words
+from tests.support.engines import COMPLETIONS, ending_when, words
 from tests.support.envoy import EnvoyConfig, running_envoy
 from tests.support.ext_proc import health
 from tests.support.router import Client, eventually, free_port
@@ -41,14 +41,7 @@ def container_spec(objects, folder):
 
 async def test_the_image_proxies_picks_and_drains(start_worker, cleanup, tmp_path):
     may_finish = asyncio.Event()
-
-    async def stream(request):
-        response = await open_stream(request)
-        await may_finish.wait()
-        await response.write(b"data: [DONE]\n\n")
-        return response
-
-    worker = await start_worker(routes={COMPLETIONS: stream})
+    worker = await start_worker(routes={COMPLETIONS: ending_when(may_finish)})
     port, picker_port, health_port, envoy_port = (free_port() for _ in range(4))
     values = {
         "workers": [worker.url],

@@ -37,6 +37,16 @@ async def open_stream(request):
     return response
 
 
+def ending_when(go_on, last=b"data: [DONE]\n\n"):
+    async def handler(request):
+        response = await open_stream(request)
+        await go_on.wait()
+        await response.write_eof(last)
+        return response
+
+    return handler
+
+
 async def stream_for_ever(request):
     await open_stream(request)
     await hang(request)

@@ -17,6 +17,7 @@ from tests.support.engines import (
     CHAT,
     COMPLETIONS,
     answer,
+    ending_when,
     hang,
     hang_up,
     open_stream,
@@ -349,14 +350,7 @@ async def test_sigterm_lets_a_stream_finish_and_a_second_cuts_it(
     start_process, start_worker, start_envoy, signals
 ):
     may_finish = asyncio.Event()
-
-    async def stream(request):
-        response = await open_stream(request)
-        await may_finish.wait()
-        await response.write(b"data: [DONE]\n\n")
-        return response
-
-    worker = await start_worker(routes={COMPLETIONS: stream})
+    worker = await start_worker(routes={COMPLETIONS: ending_when(may_finish)})
     port, health_port = free_port(), free_port()
     router = await start_process(
         *("--worker", worker.url, "--picker-port", port, "--picker-health-port", health_port)

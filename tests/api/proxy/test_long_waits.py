@@ -9,7 +9,7 @@ import pytest
 from aiohttp import FormData, web
 
 from api.proxy import keep_alive
-from tests.support.engines import CHAT, SSE, answer, hang, open_stream, without_events
+from tests.support.engines import CHAT, SSE, answer, ending_when, hang, without_events
 from tests.support.router import eventually
 from tests.support.tools import CAPTURES
 
@@ -114,15 +114,8 @@ async def test_requests_go_past_a_paused_worker(start_resting, start_worker):
 
 async def test_a_stream_survives_a_pause_that_would_count_as_a_stall(start_router, start_worker):
     resumed = asyncio.Event()
-
-    async def generate(request):
-        response = await open_stream(request)
-        await resumed.wait()
-        await response.write_eof(b"data: [DONE]\n\n")
-        return response
-
     counters = page("vllm:generation_tokens_total 7\nvllm:num_requests_running 1\n")
-    routes = {CHAT: generate, "/is_paused": answer({"is_paused": False})}
+    routes = {CHAT: ending_when(resumed), "/is_paused": answer({"is_paused": False})}
     worker = await start_worker(routes=routes)
     router = await start_router(worker, stall_seconds=0.3)
     stream = await router.http.post(CHAT, json=HELLO | {"stream": True})

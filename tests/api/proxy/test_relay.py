@@ -8,6 +8,7 @@ from aiohttp import web
 from tests.support.engines import (
     CHAT,
     answer,
+    ending_when,
     hang,
     hang_up,
     open_stream,
@@ -18,16 +19,6 @@ from tests.support.engines import (
 from tests.support.router import eventually
 
 HELLO = {"model": "demo", "messages": [{"role": "user", "content": "hello"}]}
-
-
-def ending_when(go_on, last):
-    async def stream(request):
-        response = await open_stream(request)
-        await go_on.wait()
-        await response.write_eof(last)
-        return response
-
-    return stream
 
 
 @pytest.fixture
